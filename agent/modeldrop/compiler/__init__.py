@@ -1,0 +1,1 @@
+"""Inspect model files, and build variants of them for other runtimes."""

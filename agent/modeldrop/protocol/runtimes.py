@@ -1,0 +1,22 @@
+"""The runtimes that a variant may name. Standard library only: workers import this."""
+
+from typing import NamedTuple
+
+
+class Runtime(NamedTuple):
+    title: str
+    distributions: tuple[str, ...]
+    """Packages that provide it, the preferred one first."""
+    install: str
+    native_code: bool
+    """Whether its model files are machine code, which only some keys may sign."""
+
+
+RUNTIMES = {
+    "litert": Runtime(
+        "LiteRT", ("ai-edge-litert", "tflite-runtime"), "pip install ai-edge-litert", False
+    ),
+    "tvm": Runtime("TVM", ("apache-tvm",), "pip install apache-tvm", True),
+    "mnn": Runtime("MNN", ("MNN",), "pip install MNN", False),
+    "onnx": Runtime("ONNX Runtime", ("onnxruntime",), "pip install onnxruntime", False),
+}

@@ -1,0 +1,1 @@
+"""Inference engines behind one small protocol. Imported in child processes only."""

@@ -1,0 +1,1 @@
+"""The child process that decodes a job, runs the model and encodes the result."""

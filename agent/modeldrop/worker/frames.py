@@ -1,0 +1,133 @@
+"""The frames between a parent and its worker. Standard library only: the daemon imports this.
+
+A frame is a header, a marshalled `meta` value and a body. A worker answers each request with
+exactly one frame, in order: DONE, or FAILED with a `Failure`.
+"""
+
+import marshal
+import struct
+from enum import IntEnum
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+HEADER = struct.Struct("<BII")
+"""Kind, length of the meta value, length of the body."""
+
+
+class Kind(IntEnum):
+    LOAD = 1
+    """`Load` -> `Loaded`. Always the first request, and the only one of its kind."""
+    JOB = 2
+    """`JobInfo` and the job -> `ResultInfo` and the result, ready to publish."""
+    TIME = 3
+    """`Time` -> `Timed`."""
+    CHECK = 4
+    """`Check` -> None, or fails with SAMPLE_FAILED."""
+    COMPARE = 5
+    """`Compare`, a job and another version's result -> whether this one's answer agrees."""
+    RECORD = 6
+    """`Record` -> the reference outputs for a sample, in the body."""
+    DONE = 100
+    FAILED = 101
+
+
+class Limits(TypedDict):
+    max_tensor_bytes: int
+    """Of one job's inputs, once decoded."""
+    max_picture_pixels: int
+    max_result_bytes: int
+    max_sequences: int
+    sequence_idle_s: float
+
+
+class Load(TypedDict):
+    runtime: str
+    files: dict[str, str]
+    threads: int
+    recipe: dict[str, Any]
+    labels: str | None
+    """The path of a JSON list with one string or null per class."""
+    model_name: str
+    model_version: str
+    release: str
+    device: str
+    limits: Limits
+
+
+class Loaded(TypedDict):
+    inputs: list[dict[str, Any]]
+    """`{name, datatype, shape}`, plus `parameters: {scale, zero_point}` where quantised."""
+    outputs: list[dict[str, Any]]
+    signatures: dict[str, dict[str, Any]]
+    """`{inputs, outputs}` by name; empty unless the model has several."""
+    stateful: bool
+
+
+class JobInfo(NamedTuple):
+    """Times are `time.monotonic()`, which all processes on a machine share."""
+
+    id: str
+    """Used unless the job names its own."""
+    received: float
+    deadline: float | None = None
+    properties: dict[str, str] | None = None
+    """MQTT 5 user properties: the header length, and request parameters as text."""
+    source: str | None = None
+    """The topic that a stream's frame came from."""
+
+
+class ResultInfo(NamedTuple):
+    header_length: int
+    """The length of the JSON where bytes follow it, else 0."""
+    label: str | None = None
+    """Of the best prediction, as is `score`."""
+    score: float | None = None
+
+
+class Failure(NamedTuple):
+    code: str
+    error: str
+    id: str | None = None
+    """The job's own id, if decoding got that far."""
+
+
+class Time(TypedDict):
+    """Run bare inference for `seconds` and at least `runs` times, on the sample or on noise."""
+
+    seconds: float
+    runs: int
+    sample: str | None
+
+
+class Timed(TypedDict):
+    spans: list[tuple[float, float]]
+    """The monotonic start and end of each run."""
+
+
+class Check(TypedDict):
+    sample: str
+    label: str | None
+    reference: str | None
+    tolerance: dict[str, Any]
+
+
+class Compare(TypedDict):
+    job: tuple[Any, ...]
+    """A `JobInfo`."""
+    job_bytes: int
+    """Where in the body the job ends and the other result begins."""
+    header_length: int
+
+
+class Record(TypedDict):
+    sample: str
+    options: NotRequired[dict[str, Any]]
+
+
+def head(kind: int, meta: Any, body_bytes: int = 0) -> bytes:
+    """Everything before the body."""
+    packed = marshal.dumps(tuple(meta) if isinstance(meta, tuple) else meta)
+    return HEADER.pack(kind, len(packed), body_bytes) + packed
+
+
+def read_meta(packed: bytes | memoryview) -> Any:
+    return marshal.loads(packed)
