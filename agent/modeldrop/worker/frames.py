@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 HEADER = struct.Struct("<BII")
 """Kind, length of the meta value, length of the body."""
+HEADER_LENGTH = "Inference-Header-Content-Length"
+SEED_PREFIX = b"modeldrop-seed-1 "
+"""A sample may be this and a decimal number, in place of a job: the worker makes up the inputs."""
 
 
 class Kind(IntEnum):

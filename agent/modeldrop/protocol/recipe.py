@@ -1,0 +1,195 @@
+"""A recipe: how a release turns pictures, sound and sensor frames into tensors, and tensors into
+answers. Standard library only: workers import this.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.text import printable
+
+TaskName = Literal[
+    "classification", "detection", "segmentation", "keypoints", "embedding", "reconstruction"
+]
+NumberType = Literal[
+    "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64"
+]
+# Tables of this many values are what a signed release may ask a small board to allocate.
+_MAX_SIDE = 8192
+
+
+def _demand(holds: bool, rule: str) -> None:
+    if not holds:
+        raise Rejected(Code.BAD_RECIPE, f"in the recipe, {rule}")
+
+
+@dataclass(frozen=True)
+class Picture:
+    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
+    filter: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    channels: Literal["rgb", "bgr", "grey"] | None = None
+    layout: Literal["nhwc", "nchw"] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    width: int | None = None
+    height: int | None = None
+    fill: int = 114
+
+    def __post_init__(self) -> None:
+        _demand(
+            (self.mean is None) == (self.std is None),
+            "picture.mean and picture.std (--mean and --std) go together: give both",
+        )
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            _demand(
+                values is None or len(values) in (1, 3),
+                f"picture.{name} (--{name}) takes one number, or three for three channels",
+            )
+        _demand(0 not in (self.std or ()), "picture.std (--std) divides, so it cannot be 0")
+        _demand(0 <= self.fill <= 255, "picture.fill must be from 0 to 255")
+        _demand(
+            all(side is None or 0 < side <= _MAX_SIDE for side in (self.width, self.height)),
+            f"picture.width and picture.height must be from 1 to {_MAX_SIDE}",
+        )
+
+
+@dataclass(frozen=True)
+class Sound:
+    rate: int | None = None
+
+    def __post_init__(self) -> None:
+        _demand(
+            self.rate is not None and 1000 <= self.rate <= 384_000,
+            "sound.rate must be the model's sample rate, from 1000 to 384000",
+        )
+
+
+@dataclass(frozen=True)
+class Raw:
+    datatype: NumberType | None = None
+    shape: tuple[int, ...] | None = None
+    byte_order: Literal["little", "big"] = "little"
+    skip_bytes: int = 0
+    scale: float | None = None
+    offset: float | None = None
+
+    def __post_init__(self) -> None:
+        _demand(self.datatype is not None, "raw.datatype is needed")
+        _demand(all(size > 0 for size in self.shape or ()), "raw.shape must be positive")
+        _demand(self.skip_bytes >= 0, "raw.skip_bytes cannot be negative")
+
+
+@dataclass(frozen=True)
+class Detection:
+    head: Literal["ssd", "yolov5", "yolov8"] | None = None
+    iou: float = 0.45
+    box_units: Literal["fractions", "pixels"] | None = None
+    classes_output: str | None = None
+    scores_output: str | None = None
+
+    def __post_init__(self) -> None:
+        _demand(0 <= self.iou <= 1, "detection.iou must be from 0 to 1")
+        _demand(
+            (self.classes_output is None) == (self.scores_output is None),
+            "detection.classes_output and detection.scores_output go together: give both",
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: int = 1
+    requires: tuple[str, ...] = ()
+    task: TaskName | None = None
+    signature: str | None = None
+    output: str | None = None
+    classes: int | None = None
+    activation: Literal["softmax", "sigmoid", "none"] | None = None
+    top_k: int | None = None
+    threshold: float | None = None
+    picture: Picture | None = None
+    sound: Sound | None = None
+    raw: Raw | None = None
+    detection: Detection | None = None
+    inputs: tuple[dict[str, Any], ...] = ()
+    outputs: tuple[dict[str, Any], ...] = ()
+
+    def __post_init__(self) -> None:
+        _demand(self.top_k is None or self.top_k > 0, "top_k must be 1 or more")
+        _demand(self.classes is None or self.classes > 0, "classes must be 1 or more")
+
+
+def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
+    """A device ignores unknown keys unless `requires` lists them. `strict` refuses them all."""
+    if document.get("format", 1) != 1:
+        raise Rejected(
+            Code.UNSUPPORTED,
+            f"the recipe has format {document['format']!r:.20} and this modeldrop reads 1: "
+            "upgrade it",
+        )
+    required = _convert(tuple[str, ...], document.get("requires", ()), "requires", strict)
+    if unknown := sorted(set(required) - set(_keys(Recipe))):
+        raise Rejected(
+            Code.UNSUPPORTED,
+            f"the recipe requires {printable(', '.join(unknown))}, which this modeldrop lacks: "
+            "upgrade it",
+        )
+    recipe: Recipe = _convert(Recipe, document, "", strict)
+    return recipe
+
+
+def _keys(table: Any, prefix: str = "") -> list[str]:
+    keys = []
+    for field in fields(table):
+        keys.append(prefix + field.name)
+        for kind in filter(is_dataclass, get_args(field.type)):
+            keys += _keys(kind, f"{field.name}.")
+    return keys
+
+
+def _convert(kind: Any, value: Any, place: str, strict: bool) -> Any:
+    origin, options = get_origin(kind), get_args(kind)
+    shown = f"not {value!r:.40}"
+    if origin in (Union, UnionType):
+        return _convert(next(o for o in options if o is not NoneType), value, place, strict)
+    if origin is Literal:
+        spelling = value.lower().replace("gray", "grey") if isinstance(value, str) else None
+        chosen = [option for option in options if option.lower() == spelling]
+        _demand(bool(chosen), f"{place} must be one of {', '.join(options)}, {shown}")
+        return chosen[0]
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(options[0], item, place, strict) for item in items)
+    if kind is float:
+        is_number = type(value) in (int, float) and abs(value) < 1e38 and math.isfinite(value)
+        _demand(is_number, f"{place} must be a number, {shown}")
+        return float(value)
+    if kind in (int, str):
+        wanted = "a whole number" if kind is int else "text"
+        _demand(type(value) is kind, f"{place} must be {wanted}, {shown}")
+        return value
+    _demand(isinstance(value, Mapping), f"{place} must be a table, {shown}")
+    return dict(value) if origin is dict else _table(kind, value, place and f"{place}.", strict)
+
+
+def _table(table: Any, values: Mapping[str, Any], prefix: str, strict: bool) -> Any:
+    kinds = {field.name: field.type for field in fields(table)}
+    for key in values:
+        if strict and key not in kinds:
+            raise Rejected(
+                Code.BAD_RECIPE,
+                f"the recipe has no key {printable(prefix + key)}: did you mean {_nearest(key)}?",
+            )
+    known = (key for key in values if key in kinds)
+    return table(**{key: _convert(kinds[key], values[key], prefix + key, strict) for key in known})
+
+
+def _nearest(key: str) -> str:
+    from difflib import SequenceMatcher  # Only `push` gets here.
+
+    return max(
+        [*_keys(Recipe), "labels", "label_offset"],
+        key=lambda known: SequenceMatcher(None, key, known.rpartition(".")[2]).ratio(),
+    )

@@ -1,0 +1,58 @@
+"""`python -m modeldrop.worker FD`: answer the frames on a socket until the parent closes it."""
+
+import contextlib
+import ctypes
+import gc
+import signal
+import socket
+import sys
+from typing import Any
+
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.worker import frames
+from modeldrop.worker.frames import Failure, Kind
+
+_PR_SET_PDEATHSIG = 1
+_READ_BYTES = 64 * 1024
+
+
+def main(descriptor: int) -> None:
+    # systemd signals the whole unit, and the parent needs its workers in order to drain.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A worker that hangs in native code would never notice that the socket has closed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    with contextlib.suppress(ConnectionError):
+        _serve(socket.socket(fileno=descriptor))
+
+
+def _serve(parent: socket.socket) -> None:
+    # Collecting during the imports would only slow the start.
+    gc.disable()
+    from modeldrop.worker.service import Service
+
+    # A buffered file takes a small frame, or several, in one system call.
+    read = open(parent.fileno(), "rb", _READ_BYTES, closefd=False).read  # noqa: SIM115
+    service: Service | None = None
+    while len(header := read(frames.HEADER.size)) == frames.HEADER.size:
+        kind, meta_bytes, body_bytes = frames.HEADER.unpack(header)
+        packed, body = read(meta_bytes), read(body_bytes)
+        if len(packed) + len(body) < meta_bytes + body_bytes:
+            return
+        answer: Any
+        try:
+            if service is None:
+                service = Service(frames.read_meta(packed))
+                answer, body = service.loaded, b""
+                gc.freeze()
+                gc.enable()
+            else:
+                answer, body = service.answer(kind, frames.read_meta(packed), body)
+        except ModeldropError as error:
+            answer, body = Failure(error.code, error.message), b""
+        outcome = Kind.FAILED if type(answer) is Failure else Kind.DONE
+        parent.sendall(frames.head(outcome, answer, len(body)) + body)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,91 @@
+"""Writes a result, ready to publish."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.runtimes.base import Array
+from modeldrop.worker import tensors
+from modeldrop.worker.frames import Load
+from modeldrop.worker.jobs import Job
+
+# A board with no battery boots in 1970, and no time is better than a wrong one.
+_CLOCK_SET_AFTER = 1_700_000_000
+
+
+class Encoder:
+    def __init__(self, load: Load) -> None:
+        self._name, self._version = load["model_name"], load["model_version"]
+        self._origin = {key: load[key] for key in ("device", "release", "runtime")}  # type: ignore[literal-required]
+        self._limit_bytes = load["limits"]["max_result_bytes"]
+
+    def encode(
+        self,
+        job: Job,
+        job_id: str,
+        outputs: Mapping[str, Array],
+        answer: Mapping[str, Any] | None,
+        parameters: dict[str, Any],
+    ) -> tuple[bytes, int]:
+        """The payload, and the length of its JSON if bytes follow that."""
+        entries: list[dict[str, Any]] = []
+        binary: list[Any] = []
+        options, least_bytes = job.options, 0
+        if answer is None or not job.from_file or options.outputs_named:
+            for spec, as_bytes in options.outputs:
+                array = outputs[spec.name]
+                entry = {"name": spec.name, "datatype": spec.datatype, "shape": array.shape}
+                extras: dict[str, Any] = {}
+                if spec.scale and options.dequantize:
+                    array, entry["datatype"] = tensors.dequantize(array, spec), "FP32"
+                elif spec.scale:
+                    extras = {"scale": spec.scale, "zero_point": spec.zero_point}
+                least_bytes += array.nbytes if as_bytes else 2 * array.size
+                if least_bytes > self._limit_bytes and spec.datatype != "BYTES":
+                    raise self._too_large(least_bytes)
+                if as_bytes:
+                    data = tensors.pack_strings(array) if array.dtype.hasobject else array.tobytes()
+                    extras["binary_data_size"] = len(data)
+                    binary.append(data)
+                if extras:
+                    entry["parameters"] = extras
+                if not as_bytes:
+                    entry["data"] = _values(array, spec.name)
+                entries.append(entry)
+        now = time.time()
+        parameters["time"] = now if now > _CLOCK_SET_AFTER else None
+        result = {
+            "id": job_id,
+            "model_name": self._name,
+            "model_version": self._version,
+            **(answer or {}),
+            "outputs": entries,
+            "parameters": self._origin | parameters,
+        }
+        # orjson writes NaN and the infinities as null, so any parser can read the result.
+        header = orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
+        payload = b"".join([header, *binary]) if binary else header
+        if len(payload) > self._limit_bytes:
+            raise self._too_large(len(payload))
+        return payload, len(header) if binary else 0
+
+    def _too_large(self, size_bytes: int) -> Rejected:
+        return Rejected(
+            Code.RESULT_TOO_LARGE,
+            f"the result takes at least {size_bytes} bytes and the limit is {self._limit_bytes}: "
+            "ask for fewer outputs, or set binary_data_output",
+        )
+
+
+def _values(array: Array, name: str) -> Any:
+    if not array.dtype.hasobject:
+        return array.ravel() if array.size else []
+    try:
+        return [item.decode() for item in array.ravel().tolist()]
+    except UnicodeDecodeError:
+        raise tensors.bad_input(
+            f"output {name} is not UTF-8 text, so JSON cannot carry it: set binary_data_output"
+        ) from None

@@ -1,0 +1,112 @@
+"""Turns a model's outputs into the answer that its recipe names."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.recipe import Recipe
+from modeldrop.runtimes.base import Array, Signature, TensorSpec
+from modeldrop.worker.pictures import Placement
+from modeldrop.worker.tensors import dequantize, described
+
+Prediction = dict[str, Any]
+Labels = Sequence[str | None] | None
+
+
+def misfit(message: str) -> Rejected:
+    return Rejected(Code.BAD_RECIPE, message)
+
+
+class Task:
+    """A subclass checks at load that the model fits, and then reads one item at a time."""
+
+    default_top_k = 5
+    default_threshold = -math.inf
+
+    def __init__(self, recipe: Recipe, labels: Labels, signature: Signature) -> None:
+        self.recipe, self.labels, self.signature = recipe, labels, signature
+        self.top_k = recipe.top_k or self.default_top_k
+        self.threshold = self.default_threshold if recipe.threshold is None else recipe.threshold
+        self.input_size: tuple[int, int] | None = None
+        """Width and height, where the model takes a picture."""
+
+    def fit(self, outputs: Mapping[str, Array]) -> None:
+        """Raises BAD_RECIPE. `outputs` are from a trial run, and tell the dynamic shapes."""
+
+    def read(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
+    ) -> dict[str, Any]:
+        """The fields that one item adds to a result: `predictions`, and perhaps more."""
+        raise NotImplementedError
+
+    def output(self, name: str | None = None) -> TensorSpec:
+        name, specs = name or self.recipe.output, self.signature.outputs
+        chosen = [spec for spec in specs if name in (None, spec.name)]
+        if len(chosen) != 1:
+            problem = f"the model has no output {name}" if name else "the model has several outputs"
+            raise misfit(
+                f"{problem}: set output in the recipe to one of {', '.join(map(described, specs))}"
+            )
+        if chosen[0].datatype == "BYTES":
+            raise misfit(f"output {described(chosen[0])} holds text, which no task reads")
+        return chosen[0]
+
+    def check_labels(self, classes: int | None) -> None:
+        if self.labels is None or classes is None or len(self.labels) == classes:
+            return
+        surplus = len(self.labels) - classes
+        if surplus > 0:
+            cure = f"if the first {surplus} name no class, use --label-offset {-surplus}"
+        else:
+            cure = f"if the first label names class {-surplus}, use --label-offset {-surplus}"
+        raise misfit(
+            f"there are {len(self.labels)} labels and the model has {classes} classes: {cure}; "
+            "otherwise mend the label file"
+        )
+
+    def prediction(self, index: int, score: float) -> Prediction:
+        label = self.labels[index] if self.labels and 0 <= index < len(self.labels) else None
+        return {"label": label, "index": index, "score": round(score, 6)}
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-values)))
+
+
+class Classification(Task):
+    def fit(self, outputs: Mapping[str, Array]) -> None:
+        self._spec = self.output()
+        values = dequantize(outputs[self._spec.name], self._spec)
+        if not values.size or values.size != max(values.shape, default=1):
+            raise misfit(f"output {described(self._spec)} is not one score for each class")
+        # One score with two labels is the chance of the second.
+        self._binary = values.size == 1 and len(self.labels or ()) == 2
+        self.check_labels(2 if self._binary else values.size)
+        self._bounded = bool(values.min() >= 0 and values.max() <= 1.001)
+
+    def read(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
+    ) -> dict[str, Any]:
+        values = dequantize(outputs[self._spec.name], self._spec).ravel()
+        scores = self._scores(values.astype(np.float32, copy=False))
+        if self._binary:
+            scores = np.array([1 - scores[0], scores[0]])
+        best = (-scores).argsort(kind="stable")[: self.top_k]
+        ranked = zip(best.tolist(), scores[best].tolist(), strict=True)
+        return {"predictions": [self.prediction(i, s) for i, s in ranked if s >= self.threshold]}
+
+    def _scores(self, values: Array) -> Array:
+        activation = self.recipe.activation
+        if activation is None:
+            # Logits can fall between 0 and 1 by chance, but hardly in the trial run as well.
+            bounded = self._bounded and values.min() >= 0 and values.max() <= 1.001
+            activation = "none" if bounded else "softmax"
+        if activation == "none":
+            return values
+        if activation == "sigmoid" or values.size == 1:
+            return sigmoid(values)
+        powers = np.exp(values - values.max())
+        return np.asarray(powers / powers.sum())

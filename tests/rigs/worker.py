@@ -1,0 +1,104 @@
+"""A real worker process behind blocking calls. TEST_WORKER_PYTHON chooses its interpreter."""
+
+import asyncio
+import io
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from modeldrop.pool.worker import DEFAULT_LIMITS, Worker
+from modeldrop.runtimes.base import DTYPES, datatype_of
+from modeldrop.worker.frames import JobInfo, Kind, Load, ResultInfo
+
+PYTHON = os.environ.get("TEST_WORKER_PYTHON", sys.executable)
+
+
+def load_of(model, recipe=None, labels=None, runtime="litert", **limits):
+    """`labels` is the path of a JSON list."""
+    return Load(
+        runtime=runtime,
+        files={"model": str(model)},
+        threads=1,
+        recipe=recipe or {},
+        labels=labels and str(labels),
+        model_name="m",
+        model_version="1",
+        release="r" * 64,
+        device="d",
+        limits=DEFAULT_LIMITS | limits,
+    )
+
+
+class RunningWorker:
+    def __init__(self, load, python=PYTHON):
+        self._runner = asyncio.Runner()
+        try:
+            self.worker = self._runner.run(Worker.start(load, python=python))
+        except BaseException:
+            self._runner.close()
+            raise
+        self.loaded = self.worker.loaded
+
+    def call(self, kind, meta, body=b"", timeout_s=120):
+        return self._runner.run(self.worker.call(kind, meta, body, timeout_s=timeout_s))
+
+    def send(self, payload, properties=None, **info):
+        """The ResultInfo and the payload. A dict is sent as JSON, and an array as .npy."""
+        info = JobInfo(**{"id": "job", "received": time.monotonic(), **info}, properties=properties)
+        reply = self.call(Kind.JOB, info, encode(payload))
+        return ResultInfo(*reply.meta), reply.body
+
+    def result(self, payload, properties=None, **info):
+        meta, body = self.send(payload, properties, **info)
+        return json.loads(body[: meta.header_length or None], parse_constant=_not_json)
+
+    def outputs(self, payload, properties=None):
+        return arrays_of(self.result(payload, properties))
+
+    def close(self):
+        self._runner.run(self.worker.stop())
+        self._runner.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def _not_json(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def encode(payload):
+    if isinstance(payload, np.ndarray):
+        stream = io.BytesIO()
+        np.save(stream, payload)
+        return stream.getvalue()
+    if isinstance(payload, Path):
+        return payload.read_bytes()
+    return payload if isinstance(payload, bytes) else json.dumps(payload).encode()
+
+
+def request(parameters=None, **arrays):
+    inputs = [
+        {
+            "name": name,
+            "shape": list(array.shape),
+            "datatype": datatype_of(array.dtype),
+            "data": array.ravel().tolist(),
+        }
+        for name, array in arrays.items()
+    ]
+    return {"inputs": inputs, "parameters": parameters or {}}
+
+
+def arrays_of(result):
+    return {
+        entry["name"]: np.array(entry["data"], DTYPES[entry["datatype"]]).reshape(entry["shape"])
+        for entry in result["outputs"]
+    }
