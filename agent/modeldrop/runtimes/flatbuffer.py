@@ -37,6 +37,13 @@ class Table:
     def text(self, field: int) -> str:
         return self.blob(field).decode(errors="replace")
 
+    def texts(self, field: int) -> list[str]:
+        starts = (item._at for item in self.tables(field))
+        return [
+            self._data[at + 4 : at + 4 + self._read("I", at)].decode(errors="replace")
+            for at in starts
+        ]
+
     def table(self, field: int) -> "Table | None":
         at = self._field(field)
         return Table(self._data, self._follow(at)) if at else None
