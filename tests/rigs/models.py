@@ -1,4 +1,4 @@
-"""Small TFLite models, written straight into the flatbuffer schema. Each builder returns its path."""
+"""Small TFLite models, written straight into the schema. A builder returns its path."""
 
 from pathlib import Path
 
@@ -46,7 +46,7 @@ class Graph:
         return index
 
     def op(self, name, inputs, outputs, options=None, **fields):
-        """`options` names a table of the schema, such as "WhileOptions". Returns the first output."""
+        """`options` names a table of the schema, such as "WhileOptions". Returns output 0."""
         operator = schema.OperatorT()
         operator.opcodeIndex = self.model.opcode(name)
         operator.inputs, operator.outputs = inputs, outputs

@@ -17,7 +17,6 @@ TaskName = Literal[
 NumberType = Literal[
     "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64"
 ]
-# Tables of this many values are what a signed release may ask a small board to allocate.
 _MAX_SIDE = 8192
 
 
@@ -109,6 +108,7 @@ class Recipe:
     activation: Literal["softmax", "sigmoid", "none"] | None = None
     top_k: int | None = None
     threshold: float | None = None
+    normalize: bool = True
     picture: Picture | None = None
     sound: Sound | None = None
     raw: Raw | None = None
@@ -166,8 +166,7 @@ def _convert(kind: Any, value: Any, place: str, strict: bool) -> Any:
         is_number = type(value) in (int, float) and abs(value) < 1e38 and math.isfinite(value)
         _demand(is_number, f"{place} must be a number, {shown}")
         return float(value)
-    if kind in (int, str):
-        wanted = "a whole number" if kind is int else "text"
+    if wanted := {int: "a whole number", str: "text", bool: "true or false"}.get(kind):
         _demand(type(value) is kind, f"{place} must be {wanted}, {shown}")
         return value
     _demand(isinstance(value, Mapping), f"{place} must be a table, {shown}")

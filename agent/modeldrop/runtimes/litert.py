@@ -16,12 +16,14 @@ from modeldrop.runtimes.base import Array, Description, Signature, Source, Tenso
 from modeldrop.runtimes.flatbuffer import Table
 
 _VAR_HANDLE = 142
+_NARROW_TYPES = (3, 7, 9, 17)  # UINT8, INT16, INT8, INT4
 _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Ethos-U"}
 
 
 class _Traits(NamedTuple):
     variables: bool
     resources: bool
+    quantized: bool
     custom_operators: list[str]
 
 
@@ -35,9 +37,16 @@ class _Graph(NamedTuple):
     """What the inputs are allocated for at present."""
 
 
-def load(source: Source, threads: int, *, kernels: str = "AUTO") -> "LiteRTModel":
-    """`kernels` names an OpResolverType. Others than AUTO show how other CPUs may round."""
-    return LiteRTModel(source.files["model"], threads, kernels)
+def load(source: Source, threads: int) -> "LiteRTModel":
+    return LiteRTModel(source.files["model"], threads, "AUTO")
+
+
+def load_on_other_kernels(source: Source) -> "LiteRTModel | None":
+    """A quantised model without XNNPACK, which shows how another CPU may round. Else None."""
+    path = source.files["model"]
+    if not _read_traits(path).quantized:
+        return None
+    return LiteRTModel(path, 1, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
 
 
 class LiteRTModel:
@@ -163,9 +172,11 @@ def _read_traits(path: str) -> _Traits:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 model = Table.root(data)
                 codes = model.tables(1)
+                tensors = [tensor for graph in model.tables(2) for tensor in graph.tables(0)]
                 traits = _Traits(
-                    any(t.number(5, "?") for graph in model.tables(2) for t in graph.tables(0)),
+                    any(tensor.number(5, "?") for tensor in tensors),
                     any(code.number(3, "i") == _VAR_HANDLE for code in codes),
+                    any(tensor.number(1, "b") in _NARROW_TYPES for tensor in tensors),
                     [name for code in codes if (name := code.text(1))],
                 )
     except OSError as error:

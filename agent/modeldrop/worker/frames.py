@@ -28,7 +28,7 @@ class Kind(IntEnum):
     COMPARE = 5
     """`Compare`, a job and another version's result -> whether this one's answer agrees."""
     RECORD = 6
-    """`Record` -> the reference outputs for a sample, in the body."""
+    """`Record` -> `Recorded`, and in the body the reference outputs, if any can be compared."""
     DONE = 100
     FAILED = 101
 
@@ -124,6 +124,13 @@ class Compare(TypedDict):
 class Record(TypedDict):
     sample: str
     options: NotRequired[dict[str, Any]]
+    """`label`: fail with SAMPLE_FAILED unless that is the model's answer."""
+
+
+class Recorded(TypedDict):
+    tolerance: dict[str, Any]
+    unstable: list[str]
+    """The outputs that differ too much between healthy kernels to be compared."""
 
 
 def head(kind: int, meta: Any, body_bytes: int = 0) -> bytes:

@@ -1,4 +1,4 @@
-"""Reads bare numbers: a microcontroller's frame by the recipe's layout, or the input's own bytes."""
+"""Reads bare numbers: a sensor's frame by the recipe's layout, or the input's own bytes."""
 
 import math
 

@@ -1,5 +1,6 @@
 """One loaded model, and its answer to each kind of frame."""
 
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +27,7 @@ class Service:
     def __init__(self, load: frames.Load) -> None:
         # Overflow and NaN are checked where they matter.
         np.seterr(all="ignore")
-        self.recipe = recipe = read_recipe(load["recipe"])
+        recipe, self.limits = read_recipe(load["recipe"]), load["limits"]
         declared = {key: list(getattr(recipe, key)) for key in ("inputs", "outputs")}
         self.source = Source(
             load["runtime"], load["files"], {k: v for k, v in declared.items() if v}
@@ -36,7 +37,7 @@ class Service:
         self.decoder = Decoder(self.signatures, recipe, load["limits"])
         self._encoder = Encoder(load)
         self._signature = self.decoder.defaults.signature
-        labels = orjson.loads(read_stored(load["labels"])) if load["labels"] else None
+        labels = orjson.loads(self.read(load["labels"])) if load["labels"] else None
         self.task = answers.make_task(
             recipe, labels, self._signature, self.decoder.picture.geometry, self._warm_up()
         )
@@ -64,6 +65,13 @@ class Service:
             return self._job(body, *meta)
         if kind == Kind.TIME:
             return self._time(meta), b""
+        if kind in (Kind.CHECK, Kind.RECORD):
+            # Most workers only ever serve.
+            from modeldrop.worker import acceptance
+
+            return (acceptance.check if kind == Kind.CHECK else acceptance.record)(self, meta)
+        if kind == Kind.COMPARE:
+            return self._compare(meta, body), b""
         raise Rejected(Code.UNSUPPORTED, f"a worker takes no frame of kind {kind}")
 
     def _job(
@@ -88,7 +96,7 @@ class Service:
                 raise _expired(started - received)
             outputs = self.runner.run(job.inputs, job.options)
             parameters: dict[str, Any] = {
-                "queue_ms": int((begun - received) * 1e6) / 1e3,
+                "queue_ms": int(max(begun - received, 0) * 1e6) / 1e3,
                 "infer_ms": int((time.monotonic() - started) * 1e6) / 1e3,
             }
             if source is not None:
@@ -107,6 +115,19 @@ class Service:
             return (length, best["label"], best["score"]), result
         return (length, None, None), result
 
+    def _compare(self, request: frames.Compare, body: bytes) -> bool:
+        from modeldrop.worker.agreement import results_agree
+
+        properties, split = frames.JobInfo(*request["job"]).properties, request["job_bytes"]
+        # The job has had its answer, so its deadline no longer matters.
+        meta, ours = self._job(body[:split], "", math.inf, None, properties)
+        if type(meta) is not Failure:
+            return results_agree(ours, meta[0], body[split:], request["header_length"])
+        if meta.code == Code.SEQUENCE_LOST:
+            # A shadow that joins a stream halfway has no opinion.
+            raise Rejected(meta.code, meta.error)
+        return False
+
     def interpret(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, Any] | None:
         """The recipe speaks of the default signature only."""
         if self.task is None or job.options.signature is not self._signature:
@@ -116,12 +137,12 @@ class Service:
     def seeded(self, seed: int) -> Job:
         job = Job()
         job.options = self.decoder.defaults
-        job.inputs = seeded_inputs(self._signature, self.decoder.picture, seed)
+        job.inputs = seeded_inputs(self._signature, self.decoder.picture.geometry, seed)
         return job
 
     def sample(self, path: str) -> Job:
         """A sample is a job or a seed. It runs on fresh state, whatever it asks for."""
-        payload = read_stored(path)
+        payload = self.read(path)
         if payload.startswith(frames.SEED_PREFIX):
             return self.seeded(int(payload.removeprefix(frames.SEED_PREFIX)))
         job = Job()
@@ -141,12 +162,12 @@ class Service:
             spans.append((start, end))
         return {"spans": spans}
 
-
-def read_stored(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+    @staticmethod
+    def read(path: str) -> bytes:
+        try:
+            return Path(path).read_bytes()
+        except OSError as error:
+            raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
 
 
 def _expired(waited_s: float) -> Unavailable:

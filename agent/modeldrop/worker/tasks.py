@@ -1,6 +1,7 @@
 """Turns a model's outputs into the answer that its recipe names."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import Recipe
 from modeldrop.runtimes.base import Array, Signature, TensorSpec
-from modeldrop.worker.pictures import Placement
-from modeldrop.worker.tensors import dequantize, described
+from modeldrop.worker.pictures import Geometry, Placement
+from modeldrop.worker.tensors import bad_input, dequantize, described, smallest
 
 Prediction = dict[str, Any]
 Labels = Sequence[str | None] | None
@@ -20,27 +21,29 @@ def misfit(message: str) -> Rejected:
     return Rejected(Code.BAD_RECIPE, message)
 
 
-class Task:
+class Task(ABC):
     """A subclass checks at load that the model fits, and then reads one item at a time."""
 
     default_top_k = 5
     default_threshold = -math.inf
 
-    def __init__(self, recipe: Recipe, labels: Labels, signature: Signature) -> None:
+    def __init__(
+        self, recipe: Recipe, labels: Labels, signature: Signature, geometry: Geometry | None
+    ) -> None:
+        self.geometry = geometry
         self.recipe, self.labels, self.signature = recipe, labels, signature
         self.top_k = recipe.top_k or self.default_top_k
         self.threshold = self.default_threshold if recipe.threshold is None else recipe.threshold
-        self.input_size: tuple[int, int] | None = None
-        """Width and height, where the model takes a picture."""
 
+    @abstractmethod
     def fit(self, outputs: Mapping[str, Array]) -> None:
         """Raises BAD_RECIPE. `outputs` are from a trial run, and tell the dynamic shapes."""
 
+    @abstractmethod
     def read(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
     ) -> dict[str, Any]:
         """The fields that one item adds to a result: `predictions`, and perhaps more."""
-        raise NotImplementedError
 
     def output(self, name: str | None = None) -> TensorSpec:
         name, specs = name or self.recipe.output, self.signature.outputs
@@ -110,3 +113,88 @@ class Classification(Task):
             return sigmoid(values)
         powers = np.exp(values - values.max())
         return np.asarray(powers / powers.sum())
+
+
+class Embedding(Task):
+    def fit(self, outputs: Mapping[str, Array]) -> None:
+        self._spec = self.output()
+
+    def read(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
+    ) -> dict[str, Any]:
+        vector = dequantize(outputs[self._spec.name], self._spec).astype(np.float32).ravel()
+        if self.recipe.normalize:
+            vector /= np.linalg.norm(vector) or 1
+        return {"predictions": [], "embedding": vector}
+
+
+class Reconstruction(Task):
+    """An autoencoder rebuilds what it was trained on, so a large error marks an anomaly."""
+
+    def fit(self, outputs: Mapping[str, Array]) -> None:
+        self._spec, takes = self.output(), self.signature.inputs
+        if len(takes) != 1 or math.prod(smallest(takes[0].shape)) != math.prod(
+            smallest(self._spec.shape)
+        ):
+            raise misfit(
+                f"output {described(self._spec)} is no reconstruction of "
+                f"{', '.join(map(described, takes))}"
+            )
+        self.check_labels(2)
+        self.labels = self.labels or ("normal", "anomaly")
+
+    def read(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
+    ) -> dict[str, Any]:
+        (spec,) = self.signature.inputs
+        sent = dequantize(inputs[spec.name], spec).astype(np.float64).ravel()
+        rebuilt = dequantize(outputs[self._spec.name], self._spec).ravel()
+        if sent.size != rebuilt.size:
+            raise bad_input(f"the model rebuilt {rebuilt.size} of the job's {sent.size} values")
+        error = float(np.square(sent - rebuilt).mean())
+        if self.recipe.threshold is None:
+            return {"predictions": [{"label": None, "index": 0, "score": error}]}
+        anomalous = not error <= self.recipe.threshold
+        return {"predictions": [self.prediction(int(anomalous), error) | {"score": error}]}
+
+
+class Keypoints(Task):
+    """Rows of y, x and score, as MoveNet gives them, or a heat map for each point."""
+
+    def fit(self, outputs: Mapping[str, Array]) -> None:
+        self._spec = self.output()
+        shape = outputs[self._spec.name].shape
+        self._rows = is_point_list(shape)
+        self._planar = bool(self.geometry and self.geometry.planar)
+        if not self._rows and (len(shape) != 4 or 0 in shape):
+            raise misfit(
+                f"output {described(self._spec)} is neither rows of y, x and score nor heat maps"
+            )
+        points = shape[-2] if self._rows else shape[1 if self._planar else 3]
+        self.check_labels(points)
+        self.top_k = self.recipe.top_k or points
+
+    def read(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
+    ) -> dict[str, Any]:
+        values = dequantize(outputs[self._spec.name], self._spec).astype(np.float32)
+        if self._rows:
+            y, x, scores = values.reshape(-1, 3).T
+        else:
+            maps = values[0] if self._planar else values[0].transpose(2, 0, 1)
+            points, height, width = maps.shape
+            rows, columns = np.divmod(maps.reshape(points, -1).argmax(axis=1), width)
+            y, x, scores = (rows + 0.5) / height, (columns + 0.5) / width, maps.max(axis=(1, 2))
+        if self.recipe.activation == "sigmoid":
+            scores = sigmoid(scores)
+        predictions = []
+        for index in (-scores).argsort(kind="stable")[: self.top_k].tolist():
+            if scores[index] >= self.threshold:
+                across, down = placement.point(float(x[index]), float(y[index]))
+                point = {"point": {"x": across, "y": down}}
+                predictions.append(self.prediction(index, float(scores[index])) | point)
+        return {"predictions": predictions}
+
+
+def is_point_list(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and shape[-1] == 3 and math.prod(shape[:-2]) == 1

@@ -1,0 +1,119 @@
+"""Makes a release's acceptance samples, by running its model on the operator's machine."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modeldrop.pool.worker import Worker
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, error_for
+from modeldrop.protocol.text import printable
+from modeldrop.worker import frames
+from modeldrop.worker.frames import Kind
+
+_SEEDED_SAMPLES = 3
+_MAX_SEEDS = 9
+_MAX_SAMPLE_BYTES = 64 << 20
+_RECORD_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True)
+class MadeSample:
+    name: str
+    job: bytes
+    label: str | None
+    reference: bytes | None
+    tolerance: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Samples:
+    samples: list[MadeSample]
+    notes: list[str]
+    """What the samples cannot vouch for."""
+    loaded: frames.Loaded
+
+
+async def make_samples(load: frames.Load, given: Sequence[tuple[Path, str | None]]) -> Samples:
+    """`given` holds job files, each with the label that it demands. With none, seeds stand in.
+
+    Raises if the model does not load, does not fit its recipe and labels, or fails a sample.
+    """
+    worker = await Worker.start(load)
+    notes: list[str] = []
+    try:
+        with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
+            scratch = Path(folder, "sample")
+            if given:
+                samples = [await _given(worker, scratch, *sample, notes) for sample in given]
+            else:
+                samples = await _seeded(worker, scratch, notes)
+    finally:
+        await worker.stop()
+    return Samples(samples, notes, worker.loaded)
+
+
+async def _record(
+    worker: Worker, scratch: Path, name: str, job: bytes, label: str | None = None
+) -> tuple[MadeSample, list[str]]:
+    scratch.write_bytes(job)
+    request = frames.Record(sample=str(scratch), options={"label": label})
+    meta, reference = await worker.call(Kind.RECORD, request, timeout_s=_RECORD_TIMEOUT_S)
+    return MadeSample(name, job, label, reference or None, meta["tolerance"]), meta["unstable"]
+
+
+async def _given(
+    worker: Worker, scratch: Path, path: Path, label: str | None, notes: list[str]
+) -> MadeSample:
+    name = printable(path.name)
+    try:
+        with path.open("rb") as file:
+            job = file.read(_MAX_SAMPLE_BYTES + 1)
+    except OSError as error:
+        raise Rejected(Code.NOT_FOUND, f"cannot read sample {path}: {error.strerror}") from None
+    if len(job) > _MAX_SAMPLE_BYTES:
+        raise Rejected(Code.TOO_LARGE, f"sample {name} is over {_MAX_SAMPLE_BYTES >> 20} MiB")
+    try:
+        sample, unstable = await _record(worker, scratch, name, job, label)
+    except ModeldropError as error:
+        raise error_for(error.code, f"sample {name}: {error}") from None
+    if unstable:
+        notes.append(f"on sample {name}, {_unchecked(unstable)}")
+    return sample
+
+
+async def _seeded(worker: Worker, scratch: Path, notes: list[str]) -> list[MadeSample]:
+    """The first seeds whose outputs are stable across kernels, or else the least unstable."""
+    recorded: list[tuple[MadeSample, list[str]]] = []
+    refusal = None
+    for seed in range(1, _MAX_SEEDS + 1):
+        try:
+            job = b"%s%d" % (frames.SEED_PREFIX, seed)
+            recorded.append(await _record(worker, scratch, f"seed {seed}", job))
+        except Rejected as error:
+            refusal = error
+        if sum(not unstable for _, unstable in recorded) == _SEEDED_SAMPLES:
+            break
+    if refusal and not recorded:
+        if refusal.code == Code.SAMPLE_FAILED:
+            raise Rejected(
+                refusal.code,
+                f"on every made-up input, {refusal}: if the model is sound, give a real --sample",
+            )
+        notes.append(
+            f"devices will only check that the model loads, since it takes no made-up input "
+            f"({refusal}): give a real --sample"
+        )
+        return []
+    kept = sorted(recorded, key=lambda entry: len(entry[1]))[:_SEEDED_SAMPLES]
+    if unstable := [name for name in kept[0][1] if all(name in other for _, other in kept)]:
+        notes.append(f"on made-up inputs, {_unchecked(unstable)}: give a real --sample")
+    return [sample for sample, _ in kept]
+
+
+def _unchecked(outputs: list[str]) -> str:
+    return printable(
+        f"healthy CPUs disagree about {', '.join(outputs)}, so devices will check only the shape "
+        "and finiteness of that"
+    )
