@@ -1,0 +1,134 @@
+"""From a TFLite or ONNX file to one shared object that holds code, weights and description."""
+
+import subprocess
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline
+
+from modeldrop.compiler.tvm import from_tflite
+from modeldrop.compiler.tvm.batches import items_are_independent
+from modeldrop.compiler.tvm.fusion import fuse_windows
+from modeldrop.compiler.tvm.generic import called, fuse_rest
+from modeldrop.compiler.tvm.graph import dtype_of, shape_of
+from modeldrop.compiler.tvm.refusal import refuse, refusing
+from modeldrop.compiler.tvm.simplify import simplify
+from modeldrop.compiler.tvm.targets import Target
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.runtimes.base import Description, Signature, Source, TensorSpec, datatype_of
+from modeldrop.runtimes.tvm_library import MANIFEST_SYMBOL, Header, encode_manifest
+
+_MANIFEST_ASSEMBLY = f"""
+    .section .rodata
+    .globl {MANIFEST_SYMBOL}
+    .type {MANIFEST_SYMBOL}, %object
+{MANIFEST_SYMBOL}:
+    .incbin "manifest.json"
+    .size {MANIFEST_SYMBOL}, . - {MANIFEST_SYMBOL}
+    .section .note.GNU-stack, "", %progbits
+"""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    operators: tuple[str, ...]
+    source: str
+    """The scheduled function, as TVMScript."""
+
+
+def build(model: Path, target: Target, out: Path) -> list[Kernel]:
+    """Write the library to `out`, and return its kernels in the order of their first use.
+
+    Raises Rejected(COMPILE_FAILED), with the operator at fault.
+    """
+    linker = target.linker()
+    runtime, module, signature = _import(model)
+    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    with refusing("the model"):
+        module["main"] = module["main"].without_attr("params")
+        module = simplify(module)
+        compiled = _as_compiled(signature, module["main"])
+        if not items_are_independent(Source(runtime, {"model": str(model)}), signature):
+            signature = compiled
+        module, tiled = fuse_windows(module, target)
+        with llvm:
+            module, others = fuse_rest(module, target)
+        operators = tiled | others
+        kernels = [
+            Kernel(name, operators[name], module[name].script())
+            for name in dict.fromkeys([*called(module["main"]), *others])
+        ]
+        lower = pipeline.dataflow_lower_passes(llvm) + pipeline.finalize_passes(llvm)
+        executable = relax.build(
+            module, llvm, relax_pipeline=tvm.transform.Sequential(lower), tir_pipeline="s_tir"
+        )
+    version = ".".join(tvm.__version__.split(".")[:2])
+    header = Header(target.arch, target.features, version, target.name, Description((signature,)))
+    _link(executable, header, linker, out)
+    return kernels
+
+
+def _import(model: Path) -> tuple[str, Any, Signature]:
+    with refusing(model.name), model.open("rb") as file:
+        is_tflite = file.read(8)[4:] == b"TFL3"
+    if is_tflite:
+        return "litert", *from_tflite.read(model)
+    try:
+        from modeldrop.compiler.tvm import from_onnx
+    except ImportError as error:
+        raise Unavailable(
+            Code.RUNTIME_MISSING, f"reading ONNX needs the onnx package ({error}): pip install onnx"
+        ) from error
+    return "onnx", *from_onnx.read(model)
+
+
+def _as_compiled(signature: Signature, main: Any) -> Signature:
+    """The source's tensors, with the sizes that compiling has fixed."""
+    types = main.ret_ty.fields if isinstance(main.ret_ty, relax.TupleType) else [main.ret_ty]
+    results = [relax.Var("result", each) for each in types]
+
+    def fixed(spec: TensorSpec, value: Any) -> TensorSpec:
+        shape = shape_of(value)
+        if shape is None:
+            refuse(f"the tensor {spec.name}", "its size is not known until the model runs")
+        fits = len(shape) == len(spec.shape) and all(
+            stated in (-1, size) for stated, size in zip(spec.shape, shape, strict=True)
+        )
+        # A file may leave an output's shape out altogether.
+        if (spec.shape and not fits) or datatype_of(np.dtype(dtype_of(value))) != spec.datatype:
+            refuse(
+                f"the tensor {spec.name}",
+                f"it is {spec.datatype} {list(spec.shape)}, "
+                f"and TVM makes it {dtype_of(value)} {list(shape)}",
+            )
+        return replace(spec, shape=shape)
+
+    return Signature(
+        signature.name,
+        tuple(fixed(*pair) for pair in zip(signature.inputs, main.params, strict=True)),
+        tuple(fixed(*pair) for pair in zip(signature.outputs, results, strict=True)),
+    )
+
+
+def _link(executable: Any, header: Header, linker: str, out: Path) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "manifest.json").write_bytes(encode_manifest(header))
+        (folder / "manifest.s").write_text(_MANIFEST_ASSEMBLY)
+
+        def run_linker(library: str, objects: list[str]) -> None:
+            command = [linker, "-shared", "-Wl,-S", "-o", library, *objects, "manifest.s", "-lm"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise Rejected(
+                    Code.COMPILE_FAILED, f"{linker} failed: {done.stderr.strip()[-400:]}"
+                )
+
+        executable.export_library(str(folder / "model.so"), fcompile=run_linker)
+        out.write_bytes((folder / "model.so").read_bytes())

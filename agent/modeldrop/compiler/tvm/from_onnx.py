@@ -1,0 +1,52 @@
+"""Import an ONNX model with TVM's front end."""
+
+import contextlib
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+
+from modeldrop.compiler.tvm.batches import static_shape
+from modeldrop.compiler.tvm.refusal import refuse, refusing
+from modeldrop.runtimes.base import Signature, TensorSpec, datatype_of
+
+
+def read(path: Path) -> tuple[Any, Signature]:
+    """The Relax module, and the source's names for its parameters and results, in their order."""
+    with refusing("a file that is neither TFLite nor sound ONNX"):
+        model = onnx.load_model_from_string(path.read_bytes())
+        opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    graph = model.graph
+    for tensor in graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            refuse("a model whose weights are in other files", "save it as one file")
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = tuple(_spec(value) for value in graph.input if value.name not in weights)
+    shapes = {spec.name: static_shape(spec) for spec in inputs}
+    # The front end prints whole tensors when it fails, and warns of each name that it tidies.
+    with (
+        refusing("the ONNX model"),
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        module = _Importer(shapes, "float32").from_onnx(graph, opset)
+    return module, Signature("", inputs, tuple(map(_spec, graph.output)))
+
+
+def _spec(value: Any) -> TensorSpec:
+    tensor = value.type.tensor_type
+    dtype = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    datatype = datatype_of(dtype) if tensor.elem_type else None
+    if datatype is None or datatype == "BYTES":
+        refuse(value.name, "it is not a tensor of numbers")
+    sizes = (size.dim_value if size.dim_value > 0 else -1 for size in tensor.shape.dim)
+    return TensorSpec(value.name, datatype, tuple(sizes))
+
+
+class _Importer(ONNXGraphImporter):  # type: ignore[misc]
+    def _convert_operator(self, op_name: str, *args: Any) -> Any:
+        with refusing(f"the operator {op_name}"):
+            return super()._convert_operator(op_name, *args)

@@ -1,0 +1,128 @@
+"""The scheduling rule: how a window's outputs are cut into tiles that live in vector registers.
+
+It follows from the layer's sizes and the target's registers. Nothing is run or measured.
+"""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from modeldrop.compiler.tvm.targets import Target
+from modeldrop.compiler.tvm.window import Axis, Window
+from modeldrop.runtimes.base import Array
+
+# Two multiply-add pipes, four cycles deep, stay full only with this many independent sums.
+_SUMS_IN_FLIGHT = 8
+# Each column of a tile has an address of its own.
+_MAX_COLUMNS = 12
+_L1_BYTES = 24 * 1024
+_L2_BYTES = 256 * 1024
+# Below this many vector operations, waking a second thread costs more than it saves.
+_PARALLEL_WORK = 4000
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring tiles along one axis that share their code."""
+
+    start: int
+    size: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    columns: tuple[Run, ...]
+    channels: tuple[Run, ...]
+    lanes: int
+    registers: int
+    channels_first: bool
+    """Whether to finish a block of channels before the next, so that its weights stay in cache."""
+    parallel: bool
+
+    def vectors(self, channels: int) -> list[tuple[int, int, int]]:
+        """A block's vectors, each as (first channel, channels, lanes)."""
+        used = [(at, min(self.lanes, channels - at)) for at in range(0, channels, self.lanes)]
+        return [(at, count, max(4, 1 << (count - 1).bit_length())) for at, count in used]
+
+    def padded(self, channels: int) -> int:
+        return sum(lanes for _, _, lanes in self.vectors(channels))
+
+
+def plan(window: Window, target: Target) -> Tiling:
+    vectors = -(-window.channels // target.lanes)
+    shapes = [
+        (width, height)
+        for height in range(1, min(vectors, _SUMS_IN_FLIGHT) + 1)
+        for width in range(1, min(window.columns.out, _MAX_COLUMNS) + 1)
+        if width * height + _operand_registers(window, width, height) <= target.registers
+    ]
+    width, height = min(shapes, key=lambda shape: _cycles(window, target, vectors, *shape))
+    weight_bytes = 0 if window.weights is None else window.weights.nbytes
+    input_bytes = 4 * window.batch * window.rows.size * window.columns.size * window.depth
+    return Tiling(
+        _column_runs(window.columns, width),
+        _runs(window.channels, height * target.lanes),
+        target.lanes,
+        target.registers,
+        channels_first=weight_bytes > min(max(input_bytes, _L1_BYTES), _L2_BYTES),
+        parallel=window.work >= _PARALLEL_WORK * target.lanes,
+    )
+
+
+def pack(weights: Array, tiling: Tiling) -> Array:
+    """Lay the weights out in the order in which tiles read them, padded to whole vectors."""
+    blocks = []
+    for run in tiling.channels:
+        padding = [(0, 0)] * 3 + [(0, tiling.padded(run.size) - run.size)]
+        for start in range(run.start, run.start + run.size * run.count, run.size):
+            blocks.append(np.pad(weights[..., start : start + run.size], padding).ravel())
+    return np.concatenate(blocks).astype(np.float32)
+
+
+def _operand_registers(window: Window, width: int, height: int) -> int:
+    if window.kind == "conv":
+        return 2 if width == 1 else height + 1
+    return min(window.columns.taps, 7) + 1
+
+
+def _cycles(window: Window, target: Target, vectors: int, width: int, height: int) -> float:
+    """For one row of outputs, on a core that does two loads and two multiply-adds a cycle."""
+    taps = window.columns.taps
+    steps = window.rows.taps * taps * window.steps
+    total = 0.0
+    for block in _runs(vectors, height):
+        in_l1 = steps * block.size * target.lanes * 4 <= _L1_BYTES
+        for tile in _runs(window.columns.out, width):
+            sums = tile.size * block.size
+            if window.kind == "conv":
+                loads = tile.size + block.size * (1.0 if in_l1 else 4.0)
+            else:
+                loads = block.size * (1 + (tile.size * window.columns.stride + taps - 1) / taps)
+            # Loads also take issue slots from the arithmetic, and each tile has a fixed cost.
+            step = max(sums, loads, _SUMS_IN_FLIGHT) / 2 + (loads + 2) / 8
+            total += block.count * tile.count * (steps * step + 10)
+    return total
+
+
+def _runs(total: int, size: int) -> tuple[Run, ...]:
+    count, rest = divmod(total, size)
+    return tuple(
+        run
+        for run in (Run(0, size, count), Run(total - rest, rest, 1))
+        if all((run.size, run.count))
+    )
+
+
+def _column_runs(axis: Axis, width: int) -> tuple[Run, ...]:
+    """Tiles that touch the padding get code of their own, which leaves those taps out."""
+    if not axis.padded:
+        return _runs(axis.out, width)
+
+    def pattern(start: int) -> list[list[bool]]:
+        columns = range(start, min(start + width, axis.out))
+        return [[axis.inside(column, tap) for tap in range(axis.taps)] for column in columns]
+
+    alike = [list(starts) for _, starts in groupby(range(0, axis.out, width), pattern)]
+    return tuple(Run(run[0], min(width, axis.out - run[0]), len(run)) for run in alike)
