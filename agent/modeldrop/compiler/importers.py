@@ -13,9 +13,9 @@ _TFLITE_TO_TVM = """
     BATCH_TO_SPACE_ND BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN BITCAST BITWISE_XOR
     BROADCAST_ARGS BROADCAST_TO BUCKETIZE CALL CALL_ONCE CAST CEIL COMPLEX_ABS CONCATENATION
     CONV_2D CONV_3D CONV_3D_TRANSPOSE COS CUMSUM DELEGATE DENSIFY DEPTHWISE_CONV_2D DEPTH_TO_SPACE
-    DEQUANTIZE TFLite_Detection_PostProcess DILATE DIV ELU EMBEDDING_LOOKUP EMBEDDING_LOOKUP_SPARSE EQUAL
-    EXP EXPAND_DIMS FAKE_QUANT FILL FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GATHER_ND GELU
-    GREATER GREATER_EQUAL HARD_SWISH HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_LOOKUP
+    DEQUANTIZE DILATE DIV ELU EMBEDDING_LOOKUP EMBEDDING_LOOKUP_SPARSE EQUAL EXP EXPAND_DIMS
+    FAKE_QUANT FILL FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GATHER_ND GELU GREATER
+    GREATER_EQUAL HARD_SWISH HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_LOOKUP
     HASHTABLE_SIZE IF IMAG L2_NORMALIZATION L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL
     LOCAL_RESPONSE_NORMALIZATION LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX LSTM
     MATRIX_DIAG MATRIX_SET_DIAG MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL MULTINOMIAL NEG
@@ -97,8 +97,8 @@ IMPORTED = {
 """By the source's runtime and the variant's: the operators that the converter knows."""
 
 
-def interface_obstacles(description: Description | None) -> list[str]:
-    """What clients of the source would miss in any compiled variant."""
+def interface_obstacles(description: Description | None, to: str) -> list[str]:
+    """What clients of the source would miss in a variant for the runtime `to`."""
     if description is None:
         return []
     causes = []
@@ -109,6 +109,8 @@ def interface_obstacles(description: Description | None) -> list[str]:
     for signature in description.signatures:
         tensors = signature.inputs + signature.outputs
         causes += [f"tensor {t.name} holds strings" for t in tensors if t.datatype == "BYTES"]
+        if to == "mnn":
+            causes += [f"tensor {t.name} is INT8" for t in tensors if t.datatype == "INT8"]
     return causes
 
 
@@ -118,7 +120,7 @@ def compile_obstacles(
     used = sorted(operators)
     return {
         to: (
-            *interface_obstacles(description),
+            *interface_obstacles(description, to),
             *(f"operator {name} cannot be imported" for name in used if name not in known),
         )
         for to, known in IMPORTED[runtime].items()

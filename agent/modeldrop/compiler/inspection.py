@@ -62,6 +62,9 @@ def _read(path: Path, data: mmap.mmap) -> Report:
 def _library(path: Path) -> Report:
     from modeldrop.compiler.tvm import library
 
-    found = library.read(path)
+    try:
+        found = library.read(path)
+    except Rejected as error:
+        raise Rejected(error.code, f"{path}: {error}") from None
     details = {"target": found.target} if found.target else {}
     return Report(path, "tvm", found.description, {"tvm": ()}, found.needs, details=details)

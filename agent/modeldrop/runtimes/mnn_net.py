@@ -35,7 +35,13 @@ _RUNS = {
 _OPERATORS = {
     number: name for first, run in _RUNS.items() for number, name in enumerate(run.split(), first)
 }
-_DROPPED = ("EltwiseInt8",)
+_SIZED_BY_DATA = "sizes its result by the data, which an MNN session cannot do"
+_UNRUNNABLE = {
+    "EltwiseInt8": "is gone from MNN 3 (quantise the model again)",
+    "Where": _SIZED_BY_DATA,
+    "Unique": _SIZED_BY_DATA,
+    "NonMaxSuppressionV2": _SIZED_BY_DATA,
+}
 _BLOB, _CONVOLUTION = 7, 9
 _BLOB_ITEM_BYTES = {3: 1, 4: 1, 5: 4, 6: 8, 7: 4}
 _MARK = "modeldrop:"
@@ -87,6 +93,7 @@ class Net:
         self.input_shapes: dict[str, tuple[int, ...]] = {}
         self.weight_bytes = 0
         self.subgraphs = len(net.tables(10))
+        self.quantised = any(tensor.table(4) for tensor in net.tables(1))
         self.obstacles: list[str] = []
         self.interface: Interface | None = None
 
@@ -118,9 +125,7 @@ class Net:
                 "(the file was saved for benchmarks, or with external data)"
             )
         self.obstacles += [
-            f"operator {kind} is gone from MNN 3 (quantise the model again)"
-            for kind in _DROPPED
-            if kind in self.operators
+            f"operator {kind} {why}" for kind, why in _UNRUNNABLE.items() if kind in self.operators
         ]
         if self.subgraphs:
             flow = " and ".join(kind for kind in ("While", "If") if kind in self.operators)
