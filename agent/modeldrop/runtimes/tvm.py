@@ -26,7 +26,7 @@ from modeldrop.runtimes.base import (
 )
 from modeldrop.runtimes.tvm_library import Header, read_header, tensor_spec, this_cpu
 
-_CPU, _POOLED_ALLOCATOR, _SHARE_ALL_CORES = 1, 2, -3
+_CPU, _POOLED_ALLOCATOR, _BIG_CORES_FIRST = 1, 2, 1
 _ALIGNMENT_BYTES = 64
 # tvm_ffi raises whichever built-in exception the C++ side names.
 _TVM_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, MemoryError)
@@ -149,9 +149,7 @@ class TVMModel:
         """The setting is the process's. The pool cannot grow past the first count above one."""
         os.environ["TVM_NUM_THREADS"] = str(self._threads)
         if self._threads > 1:
-            cores = [str(core) for core in range(self._threads)]
-            configure = self._ffi.get_global_func("runtime.config_threadpool")
-            configure(_SHARE_ALL_CORES, self._threads, cores)
+            self._ffi.get_global_func("runtime.config_threadpool")(_BIG_CORES_FIRST, self._threads)
         TVMModel._threads_in_force = self._threads
 
     def _discover_outputs(

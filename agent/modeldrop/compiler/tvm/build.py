@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax
-from tvm.relax.backend.cpu_generic import pipeline
 
 from modeldrop.compiler.tvm import from_tflite
 from modeldrop.compiler.tvm.batches import items_are_independent
 from modeldrop.compiler.tvm.fusion import fuse_windows
 from modeldrop.compiler.tvm.generic import called, fuse_rest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
+from modeldrop.compiler.tvm.lowering import lower
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.compiler.tvm.simplify import simplify
 from modeldrop.compiler.tvm.targets import Target
@@ -64,10 +64,7 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
             Kernel(name, operators[name], module[name].script())
             for name in dict.fromkeys([*called(module["main"]), *others])
         ]
-        lower = pipeline.dataflow_lower_passes(llvm) + pipeline.finalize_passes(llvm)
-        executable = relax.build(
-            module, llvm, relax_pipeline=tvm.transform.Sequential(lower), tir_pipeline="s_tir"
-        )
+        executable = lower(module, llvm, tiled)
     version = ".".join(tvm.__version__.split(".")[:2])
     header = Header(target.arch, target.features, version, target.name, Description((signature,)))
     _link(executable, header, linker, out)

@@ -39,7 +39,8 @@ def bind(statements: list[Any], name: str, value: Any) -> Any:
 def local(statements: list[Any], name: str, size: int, lanes: int) -> Any:
     """Vectors on the stack. LLVM keeps them in registers if every index is a constant."""
     buffer = tirx.decl_buffer((size,), f"float32x{lanes}", name, scope="local", layout=None)
-    statements.append(tirx.AllocBuffer(buffer))
+    # Unmarked, anything over 1 KiB would come from the heap.
+    statements.append(tirx.AllocBuffer(buffer, {"disable_lower_builtin": index(1)}))
     return buffer
 
 
