@@ -96,6 +96,11 @@ IMPORTED = {
 }
 """By the source's runtime and the variant's: the operators that the converter knows."""
 
+_SIZED_BY_DATA = (
+    *("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
+    *("NonZero", "Unique", "NonMaxSuppression", "Compress"),
+)
+
 
 def interface_obstacles(description: Description | None, to: str) -> list[str]:
     """What clients of the source would miss in a variant for the runtime `to`."""
@@ -118,10 +123,12 @@ def compile_obstacles(
     runtime: str, operators: Iterable[str], description: Description | None
 ) -> dict[str, tuple[str, ...]]:
     used = sorted(operators)
+    sized = [f"operator {n} sizes its result by the data" for n in used if n in _SIZED_BY_DATA]
     return {
         to: (
             *interface_obstacles(description, to),
             *(f"operator {name} cannot be imported" for name in used if name not in known),
+            *sized,
         )
         for to, known in IMPORTED[runtime].items()
     }

@@ -25,7 +25,7 @@ def read(path: Path) -> Report:
         raise Unavailable(
             Code.RUNTIME_MISSING, f"{path} is an ONNX model, and reading it takes: pip install onnx"
         ) from None
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     damaged = Rejected(Code.BAD_MODEL, f"{path} is an ONNX model that is cut short or damaged")
     try:

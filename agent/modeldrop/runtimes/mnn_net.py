@@ -2,7 +2,7 @@
 
 import json
 import struct
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, Self
 
 from modeldrop.runtimes.base import DTYPES, Description, Signature, TensorSpec
@@ -28,7 +28,8 @@ _RUNS = {
     0: _FIRST_OPERATORS,
     128: "Raster ConvertTensor ArgMin LinSpace RandomUniform",
     256: "Plugin Select ZerosLike",
-    512: "Extra ConvInt8 Int8ToFloat DepthwiseConvInt8 PoolInt8 FloatToInt8 EltwiseInt8",
+    512: "Extra ConvInt8 Int8ToFloat DepthwiseConvInt8",
+    517: "FloatToInt8 EltwiseInt8",
     600: "While If",
     603: "LayerNorm GridSample",
 }
@@ -81,7 +82,7 @@ class Interface(NamedTuple):
 def _spec(fields: dict[str, Any]) -> TensorSpec:
     if fields["datatype"] not in DTYPES:
         raise ValueError(f"type {fields['datatype']}")
-    return TensorSpec(**fields | {"shape": tuple(map(int, fields["shape"]))})
+    return replace(TensorSpec(**fields), shape=tuple(map(int, fields["shape"])))
 
 
 class Net:
