@@ -62,7 +62,9 @@ def resize(vector: Any, lanes: int, wanted: int) -> Any:
         return vector
     if lanes == 1:
         return spread(vector, wanted)
-    return tirx.Shuffle([vector], [index(min(lane, lanes - 1)) for lane in range(wanted)])
+    # A shuffle may not give more lanes than it takes.
+    copies = [vector] * -(-wanted // lanes)
+    return tirx.Shuffle(copies, [index(min(lane, lanes - 1)) for lane in range(wanted)])
 
 
 def _span(start: Any, lanes: int) -> Any:
