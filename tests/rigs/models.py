@@ -203,3 +203,32 @@ def accumulator(path):
     main.op("ADD", [main.op("READ_VARIABLE", [total], [main.tensor([1, 1])]), x], [y], "AddOptions")
     main.op("ASSIGN_VARIABLE", [total, y], [])
     return model.save(path)
+
+
+DAMAGE = ("the largest layer", "a middling layer", "one weight in twenty")
+
+
+def damaged(source, path, how=DAMAGE[0]):
+    """A copy with some weights shuffled. None if the model has no weights to speak of."""
+    model, random = read(source), np.random.default_rng(0)
+    kinds = {
+        schema.TensorType.FLOAT32: "f4",
+        schema.TensorType.UINT8: "u1",
+        schema.TensorType.INT8: "i1",
+    }
+    layers = []
+    for tensor in model.subgraphs[0].tensors:
+        buffer = model.buffers[tensor.buffer]
+        if tensor.type in kinds and buffer.data is not None and len(tensor.shape) in (2, 4):
+            buffer.data = np.array(buffer.data)
+            layers.append(buffer.data.view(kinds[tensor.type]))
+    layers = sorted((layer for layer in layers if len(layer) >= 64), key=len, reverse=True)
+    if not layers:
+        return None
+    if how == DAMAGE[2]:
+        for layer in layers:
+            chosen = random.random(len(layer)) < 0.05
+            layer[chosen] = random.permutation(layer[chosen])
+    else:
+        random.shuffle(layers[DAMAGE.index(how) * len(layers) // 2])
+    return save(model, path)

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from modeldrop.pool.worker import DEFAULT_LIMITS, Worker
+from modeldrop.protocol.errors import Rejected
 from modeldrop.runtimes.base import DTYPES, datatype_of
-from modeldrop.worker.frames import JobInfo, Kind, Load, ResultInfo
+from modeldrop.worker.frames import Check, JobInfo, Kind, Load, ResultInfo
 
 PYTHON = os.environ.get("TEST_WORKER_PYTHON", sys.executable)
 
@@ -58,6 +59,23 @@ class RunningWorker:
 
     def outputs(self, payload, properties=None):
         return arrays_of(self.result(payload, properties))
+
+    def refusal(self, sample, folder):
+        """Why the model fails a sample that `make_samples` made, or None."""
+        (folder / "sample").write_bytes(sample.job)
+        (folder / "reference").write_bytes(sample.reference or b"")
+        check = Check(
+            sample=str(folder / "sample"),
+            label=sample.label,
+            reference=sample.reference and str(folder / "reference"),
+            tolerance=sample.tolerance,
+        )
+        try:
+            self.call(Kind.CHECK, check)
+        except Rejected as error:
+            assert error.code == "sample_failed"
+            return error.message
+        return None
 
     def close(self):
         self._runner.run(self.worker.stop())

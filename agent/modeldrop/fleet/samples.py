@@ -1,8 +1,9 @@
 """Makes a release's acceptance samples, by running its model on the operator's machine."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from modeldrop.worker import frames
 from modeldrop.worker.frames import Kind
 
 _SEEDED_SAMPLES = 3
-_MAX_SEEDS = 9
+_MAX_SEEDS = 6
 _MAX_SAMPLE_BYTES = 64 << 20
 _RECORD_TIMEOUT_S = 600.0
 
@@ -56,11 +57,11 @@ async def make_samples(load: frames.Load, given: Sequence[tuple[Path, str | None
 
 async def _record(
     worker: Worker, scratch: Path, name: str, job: bytes, label: str | None = None
-) -> tuple[MadeSample, list[str]]:
+) -> tuple[MadeSample, frames.Recorded]:
     scratch.write_bytes(job)
     request = frames.Record(sample=str(scratch), options={"label": label})
     meta, reference = await worker.call(Kind.RECORD, request, timeout_s=_RECORD_TIMEOUT_S)
-    return MadeSample(name, job, label, reference or None, meta["tolerance"]), meta["unstable"]
+    return MadeSample(name, job, label, reference or None, meta["tolerance"]), meta
 
 
 async def _given(
@@ -75,17 +76,17 @@ async def _given(
     if len(job) > _MAX_SAMPLE_BYTES:
         raise Rejected(Code.TOO_LARGE, f"sample {name} is over {_MAX_SAMPLE_BYTES >> 20} MiB")
     try:
-        sample, unstable = await _record(worker, scratch, name, job, label)
+        sample, seen = await _record(worker, scratch, name, job, label)
     except ModeldropError as error:
         raise error_for(error.code, f"sample {name}: {error}") from None
-    if unstable:
-        notes.append(f"on sample {name}, {_unchecked(unstable)}")
+    if seen["unstable"]:
+        notes.append(f"on sample {name}, {_unchecked(seen['unstable'])}")
     return sample
 
 
 async def _seeded(worker: Worker, scratch: Path, notes: list[str]) -> list[MadeSample]:
     """The first seeds whose outputs are stable across kernels, or else the least unstable."""
-    recorded: list[tuple[MadeSample, list[str]]] = []
+    recorded: list[tuple[MadeSample, frames.Recorded]] = []
     refusal = None
     for seed in range(1, _MAX_SEEDS + 1):
         try:
@@ -93,7 +94,7 @@ async def _seeded(worker: Worker, scratch: Path, notes: list[str]) -> list[MadeS
             recorded.append(await _record(worker, scratch, f"seed {seed}", job))
         except Rejected as error:
             refusal = error
-        if sum(not unstable for _, unstable in recorded) == _SEEDED_SAMPLES:
+        if sum(not seen["unstable"] for _, seen in recorded) == _SEEDED_SAMPLES:
             break
     if refusal and not recorded:
         if refusal.code == Code.SAMPLE_FAILED:
@@ -106,14 +107,30 @@ async def _seeded(worker: Worker, scratch: Path, notes: list[str]) -> list[MadeS
             f"({refusal}): give a real --sample"
         )
         return []
-    kept = sorted(recorded, key=lambda entry: len(entry[1]))[:_SEEDED_SAMPLES]
-    if unstable := [name for name in kept[0][1] if all(name in other for _, other in kept)]:
-        notes.append(f"on made-up inputs, {_unchecked(unstable)}: give a real --sample")
-    return [sample for sample, _ in kept]
+    # An output that is unstable on half the seeds is stable on the others by luck.
+    counts = Counter(name for _, seen in recorded for name in seen["unstable"])
+    shaky = [name for name, count in counts.items() if count * 2 >= len(recorded)]
+    for sample, _ in recorded:
+        for name in shaky:
+            sample.tolerance["outputs"][name].pop("distance", None)
+    if shaky:
+        notes.append(f"on made-up inputs, {_unchecked(shaky)}: give a real --sample")
+    elif all(seen["faint"] for _, seen in recorded):
+        notes.append(
+            "made-up inputs give outputs near zero, which would hide damage: give a real --sample"
+        )
+    kept = sorted((sample for sample, _ in recorded), key=_looseness)[:_SEEDED_SAMPLES]
+    if len(shaky) == len(kept[0].tolerance["outputs"]):
+        return [replace(sample, reference=None) for sample in kept]
+    return kept
+
+
+def _looseness(sample: MadeSample) -> float:
+    return float(sum(output.get("distance", 1) for output in sample.tolerance["outputs"].values()))
 
 
 def _unchecked(outputs: list[str]) -> str:
     return printable(
-        f"healthy CPUs disagree about {', '.join(outputs)}, so devices will check only the shape "
-        "and finiteness of that"
+        f"healthy CPUs disagree about {', '.join(outputs)}, where devices will check only shapes "
+        "and finiteness"
     )

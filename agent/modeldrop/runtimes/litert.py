@@ -15,6 +15,7 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import Array, Description, Signature, Source, TensorSpec, datatype_of
 from modeldrop.runtimes.flatbuffer import Table
 
+_MAX_COMPLAINTS = 64 * 1024
 _VAR_HANDLE = 142
 _NARROW_TYPES = (3, 7, 9, 17)  # UINT8, INT16, INT8, INT4
 _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Ethos-U"}
@@ -30,7 +31,7 @@ class _Traits(NamedTuple):
 class _Graph(NamedTuple):
     """One signature's subgraph, with its tensor indexes by name."""
 
-    index: int
+    subgraph: int
     inputs: dict[str, int]
     outputs: dict[str, int]
     shapes: dict[str, tuple[int, ...]]
@@ -83,7 +84,12 @@ class LiteRTModel:
             native.Invoke(subgraph)
             return {name: native.GetTensor(i, subgraph) for name, i in output_indexes.items()}
         except (ValueError, RuntimeError) as error:
-            raise Rejected(Code.INFERENCE_FAILED, f"the model failed: {_tidy(error)}") from None
+            # LiteRT keeps every complaint, and repeats them all before each new one.
+            cause = str(error).removeprefix(self._complaints) or str(error)
+            self._complaints = str(error)
+            if len(self._complaints) > _MAX_COMPLAINTS:
+                self._open()
+            raise Rejected(Code.INFERENCE_FAILED, f"the model failed: {_tidy(cause)}") from None
 
     def reset(self) -> None:
         # reset_all_variables() reaches neither resource variables nor other subgraphs.
@@ -96,6 +102,7 @@ class LiteRTModel:
         # The old interpreter goes first, so that two never share the memory.
         self._interpreter: Any = None
         self._native: Any = None
+        self._complaints = ""
         self._interpreter = self._api.Interpreter(
             model_path=self._path,
             num_threads=self._threads,
@@ -113,9 +120,9 @@ class LiteRTModel:
             inputs = self._name(native.InputIndices(), "input")
             self._graphs[""] = _Graph(0, inputs, self._name(native.OutputIndices(), "output"), {})
         for graph in self._graphs.values():
-            native.AllocateTensors(graph.index)
+            native.AllocateTensors(graph.subgraph)
             for name, index in graph.inputs.items():
-                graph.shapes[name] = tuple(native.TensorSize(index, graph.index).tolist())
+                graph.shapes[name] = tuple(native.TensorSize(index, graph.subgraph).tolist())
 
     def _name(self, indexes: Array, role: str) -> dict[str, int]:
         named: dict[str, int] = {}
@@ -127,7 +134,7 @@ class LiteRTModel:
     def _specs(self, graph: _Graph, indexes: dict[str, int]) -> tuple[TensorSpec, ...]:
         specs = []
         for name, index in indexes.items():
-            details = self._interpreter._get_tensor_details(index, graph.index)
+            details = self._interpreter._get_tensor_details(index, graph.subgraph)
             dtype = np.dtype(details["dtype"])
             datatype = datatype_of(dtype)
             if datatype is None:
@@ -144,8 +151,10 @@ class LiteRTModel:
         try:
             for name, index in graph.inputs.items():
                 shape = graph.shapes[name] = inputs[name].shape
-                self._native.ResizeInputTensor(index, np.array(shape, np.int32), False, graph.index)
-            self._native.AllocateTensors(graph.index)
+                self._native.ResizeInputTensor(
+                    index, np.array(shape, np.int32), False, graph.subgraph
+                )
+            self._native.AllocateTensors(graph.subgraph)
         except (ValueError, RuntimeError) as error:
             # A delegate that failed to prepare stays broken.
             self._open()
@@ -205,7 +214,7 @@ def _explain(error: Exception) -> str:
     return f"LiteRT cannot load the model: {_tidy(error)}"
 
 
-def _tidy(error: Exception) -> str:
+def _tidy(error: Exception | str) -> str:
     """The runtime joins all its complaints into one string. The first few name the cause."""
     text = re.sub(r"\S+\.(cc|h):\d+ ", "", str(error))
     sentences = [

@@ -12,15 +12,15 @@ from modeldrop.worker.detection import overlap
 
 _MAX_DISTANCE = 0.1
 _MIN_OVERLAP = 0.5
-_SURE = 0.6
+SURE = 0.6
 _MAX_POINT_SHIFT = 0.05
 
 
-def distance(one: Array, other: Array) -> float:
-    """0 for equal vectors and at most 2, whatever their scale. The shorter is filled with zeros."""
+def distance(one: Array, other: Array, least: float = 0.0) -> float:
+    """From 0 to 2: the length of their difference over that of the longer, or over `least`."""
     size = max(one.size, other.size)
     one, other = (np.pad(v.astype(np.float64).ravel(), (0, size - v.size)) for v in (one, other))
-    scale = max(float(np.square(one).sum()), float(np.square(other).sum()))
+    scale = max(float(np.square(one).sum()), float(np.square(other).sum()), least**2)
     apart = math.sqrt(np.square(one - other).sum() / scale) if scale else 0.0
     return 2.0 if math.isnan(apart) else apart
 
@@ -48,29 +48,34 @@ def results_agree(ours: bytes, our_length: int, theirs: bytes, their_length: int
 def _by_item(predictions: list[dict[str, Any]]) -> dict[int, list[dict[str, Any]]]:
     items: dict[int, list[dict[str, Any]]] = {}
     for each in predictions:
-        # A new version may number its classes differently.
-        named = each | {"class": each["label"] or each["index"], "score": each["score"] or 0.0}
-        items.setdefault(each.get("item", 0), []).append(named)
+        items.setdefault(each.get("item", 0), []).append(each | {"score": each["score"] or 0.0})
     return items
+
+
+def class_of(prediction: dict[str, Any]) -> Any:
+    """By name where it has one, since a new version may number its classes differently."""
+    return prediction["label"] or prediction["index"]
 
 
 def _predictions_agree(one: list[dict[str, Any]], other: list[dict[str, Any]], masks: bool) -> bool:
     if masks:
-        shares = [{each["class"]: each["score"] for each in side} for side in (one, other)]
+        shares = [{class_of(each): each["score"] for each in side} for side in (one, other)]
         moved = (abs(shares[0].get(c, 0) - shares[1].get(c, 0)) for c in {*shares[0], *shares[1]})
         return bool(sum(moved) / 2 <= _MAX_DISTANCE)
     if any("box" in each or "point" in each for each in one + other):
         return _all_found(one, other) and _all_found(other, one)
-    return [each["class"] for each in one[:1]] == [each["class"] for each in other[:1]]
+    return [class_of(each) for each in one[:1]] == [class_of(each) for each in other[:1]]
 
 
 def _all_found(wanted: list[dict[str, Any]], among: list[dict[str, Any]]) -> bool:
     """Doubtful finds come and go at the threshold, so only the best and the sure ones count."""
     return all(
-        any(each["class"] == match["class"] and _same_place(each, match) for match in among)
-        for each in wanted
-        if each["score"] >= _SURE or each is wanted[0]
+        is_among(each, among) for each in wanted if each["score"] >= SURE or each is wanted[0]
     )
+
+
+def is_among(find: dict[str, Any], among: list[dict[str, Any]]) -> bool:
+    return any(class_of(find) == class_of(each) and _same_place(find, each) for each in among)
 
 
 def _same_place(one: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -109,12 +114,12 @@ def _arrays_agree(one: Array, other: Array) -> bool:
         return False
     if one.dtype.kind != "f" or other.dtype.kind != "f":
         return not one.size or bool(np.mean(one != other) <= _MAX_DISTANCE)
-    if _are_chances(one) and _are_chances(other):
+    if are_chances(one) and are_chances(other):
         return bool((one.argmax(axis=-1) == other.argmax(axis=-1)).all())
     return distance(one, other) <= _MAX_DISTANCE
 
 
-def _are_chances(array: Array) -> bool:
+def are_chances(array: Array) -> bool:
     """Whether it is a classifier's output, even though the release has no labels."""
     if array.ndim != 2 or array.shape[1] < 2 or not array.size:
         return False

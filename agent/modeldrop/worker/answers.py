@@ -71,9 +71,10 @@ def _evident_task(
             return "detection"
     elif recipe.output:
         return "classification"  # Which then names the outputs that there are.
+    gives = ", ".join(map(described, signature.outputs))
     raise misfit(
-        f"{len(labels or ())} labels do not show what {', '.join(map(described, signature.outputs))}"
-        f" means: give a --recipe with a task ({', '.join(_TASKS)})"
+        f"{len(labels or ())} labels do not show how to read {gives}: "
+        f"give a --recipe with a task ({', '.join(_TASKS)})"
     )
 
 

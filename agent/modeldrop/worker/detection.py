@@ -82,7 +82,7 @@ class SsdDetection(_Detector):
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
     ) -> dict[str, Any]:
         def values(spec: TensorSpec) -> Array:
-            return np.nan_to_num(dequantize(outputs[spec.name], spec)[0].astype(np.float32))
+            return np.nan_to_num(np.asarray(dequantize(outputs[spec.name], spec)[0], np.float32))
 
         count = max(round(float(values(self._count))), 0)
         classes, scores = (values(spec)[:count] for spec in self._lists)

@@ -131,6 +131,8 @@ class Recorded(TypedDict):
     tolerance: dict[str, Any]
     unstable: list[str]
     """The outputs that differ too much between healthy kernels to be compared."""
+    faint: bool
+    """Whether the other outputs are all near zero, as a damaged model's might be too."""
 
 
 def head(kind: int, meta: Any, body_bytes: int = 0) -> bytes:

@@ -92,7 +92,7 @@ class PictureInput:
         if self._levels is None:
             return pixels[None]
         if len(self._levels) == 1:
-            return self._levels[0].take(pixels[None], mode="clip")
+            return self._levels.take(pixels[None], mode="clip")
         result = np.empty(pixels.shape, self._levels.dtype)
         for channel, levels in enumerate(self._levels):
             plane = np.s_[channel] if planar else np.s_[:, :, channel]
@@ -100,7 +100,7 @@ class PictureInput:
         return result[None]
 
     def _open(self, data: bytes, kind: str, geometry: Geometry) -> "Image":
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
 
         if kind == "WEBP":
             # Left to itself, Pillow would import every plugin to find this one.
@@ -124,13 +124,13 @@ class PictureInput:
             # A JPEG can be decoded at a half, a quarter or an eighth of its size.
             image.draft(mode, size)
             image.load()
-            image = _opaque(image, mode)
+            image = opaque(image, mode)
             if orientation in _TURNS:
                 image = image.transpose(Image.Transpose[_TURNS[orientation]])
         except (Rejected, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise many kinds.
-            cause = "" if isinstance(error, Image.UnidentifiedImageError) else f": {error!s:.100}"
+            cause = "" if isinstance(error, UnidentifiedImageError) else f": {error!s:.100}"
             raise bad_input(f"the {kind} picture is cut short or damaged{cause}") from None
         return image
 
@@ -161,7 +161,7 @@ def _scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
-def _opaque(image: "Image", mode: str) -> "Image":
+def opaque(image: "Image", mode: str) -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I"):

@@ -19,7 +19,11 @@ _CLOCK_SET_AFTER = 1_700_000_000
 class Encoder:
     def __init__(self, load: Load) -> None:
         self._name, self._version = load["model_name"], load["model_version"]
-        self._origin = {key: load[key] for key in ("device", "release", "runtime")}  # type: ignore[literal-required]
+        self._origin = {
+            "device": load["device"],
+            "release": load["release"],
+            "runtime": load["runtime"],
+        }
         self._limit_bytes = load["limits"]["max_result_bytes"]
 
     def encode(
@@ -37,7 +41,11 @@ class Encoder:
         if answer is None or not job.from_file or options.outputs_named:
             for spec, as_bytes in options.outputs:
                 array = outputs[spec.name]
-                entry = {"name": spec.name, "datatype": spec.datatype, "shape": array.shape}
+                entry: dict[str, Any] = {
+                    "name": spec.name,
+                    "datatype": spec.datatype,
+                    "shape": array.shape,
+                }
                 extras: dict[str, Any] = {}
                 if spec.scale and options.dequantize:
                     array, entry["datatype"] = tensors.dequantize(array, spec), "FP32"

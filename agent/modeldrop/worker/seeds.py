@@ -42,13 +42,16 @@ def seeded_inputs(signature: Signature, geometry: Geometry | None, seed: int) ->
 
 
 def _patches(seed: int, shape: Shape, most: int | None) -> Array:
-    """Up to `most` patches along each axis: to a network, all white noise looks alike."""
+    """Up to `most` patches along each axis: to a network, all white noise looks alike.
+
+    They get some grain, since a network is unnaturally sensitive on perfectly flat areas.
+    """
     coarse = [min(size, most or size) for size in shape]
     levels = noise(seed, math.prod(coarse)).reshape(coarse)
     for axis, size in enumerate(shape):
         if coarse[axis] != size:
             levels = levels.take(np.arange(size) * coarse[axis] // size, axis)
-    return levels.ravel()
+    return np.asarray(levels.ravel() ^ (noise(~seed, levels.size) >> np.uint8(2)))
 
 
 def _values(spec: TensorSpec, levels: Array) -> Array:

@@ -69,6 +69,6 @@ class Segmentation(Task):
 
 
 def _sources(start: float, extent: float, size: int) -> Array:
-    """For each row of the mask, the row of the padded output that shows that part of the picture."""
+    """For each row of the mask, the row of the padded output that shows that part of the scene."""
     rows = np.floor(start * size + (np.arange(size) + 0.5) * extent)
     return np.asarray(rows.clip(-1, size) + 1, np.intp)

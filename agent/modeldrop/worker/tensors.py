@@ -116,7 +116,7 @@ def _cast(array: Array, dtype: np.dtype[Any], spec: TensorSpec) -> Array:
 
 def quantize(real: Array, spec: TensorSpec) -> Array:
     dtype = DTYPES[spec.datatype]
-    precise = np.float32 if dtype.itemsize < 4 else np.float64
+    precise: Any = np.float32 if dtype.itemsize < 4 else np.float64
     steps = np.rint(real.astype(precise, copy=False) / precise(spec.scale or 1)) + spec.zero_point
     return np.asarray(steps.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
 
@@ -189,7 +189,8 @@ def _strings(items: list[bytes], shape: Shape) -> Array:
 
 def unpack_strings(data: bytes, shape: Shape, name: str) -> Array:
     """Triton's layout: each element is a 32-bit length and its bytes."""
-    items, at, count = [], 0, math.prod(shape)
+    items: list[bytes] = []
+    at, count = 0, math.prod(shape)
     while at + _LENGTH.size <= len(data) and len(items) < count:
         start = at + _LENGTH.size
         at = start + _LENGTH.unpack_from(data, at)[0]
