@@ -15,7 +15,7 @@ from modeldrop.compiler.tvm.batches import items_are_independent
 from modeldrop.compiler.tvm.fusion import fuse_windows
 from modeldrop.compiler.tvm.generic import called, fuse_rest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
-from modeldrop.compiler.tvm.lowering import lower
+from modeldrop.compiler.tvm.lowering import llvm_target, lower
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.compiler.tvm.simplify import simplify
 from modeldrop.compiler.tvm.targets import Target
@@ -49,7 +49,7 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
     """
     linker = target.linker()
     runtime, module, signature = _import(model)
-    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    llvm = llvm_target(target)
     with refusing("the model"):
         module["main"] = module["main"].without_attr("params")
         module = simplify(module)

@@ -7,7 +7,13 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend.cpu_generic import pipeline
 
+from modeldrop.compiler.tvm.targets import Target
+
 _PIPELINE = "modeldrop"
+
+
+def llvm_target(target: Target) -> Any:
+    return tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
 
 
 def lower(module: Any, llvm: Any, tiled: Collection[str]) -> Any:
@@ -21,6 +27,8 @@ def lower(module: Any, llvm: Any, tiled: Collection[str]) -> Any:
             s_tir.transform.ConvertBlocksToOpaque(),
             s_tir.transform.LowerOpaqueBlock(),
             tirx.transform.FlattenBuffer(),
+            # Flattening hides that indexes are contiguous, and they would be stored lane by lane.
+            tirx.transform.StmtSimplify(),
             tirx.transform.MakePackedAPI(),
         ]
     )
