@@ -1,5 +1,6 @@
 """Small TFLite models, written straight into the schema. A builder returns its path."""
 
+import zipfile
 from pathlib import Path
 
 import flatbuffers
@@ -159,6 +160,14 @@ def identity(path, shape, dtype="float32", quantization=None):
     return model.save(path)
 
 
+def echo(path, dtypes, shape):
+    """An input for each name in `dtypes`, which is also an output."""
+    model = Model()
+    graph = model.graph()
+    graph.raw.outputs = [graph.input(name, shape, dtype) for name, dtype in dtypes.items()]
+    return model.save(path)
+
+
 def fixed(path, input_shape, outputs, dtype="uint8"):
     """Answers any x with `outputs`, a dict of arrays: a stand-in for a trained head."""
     model = Model()
@@ -232,3 +241,32 @@ def damaged(source, path, how=DAMAGE[0]):
     else:
         random.shuffle(layers[DAMAGE.index(how) * len(layers) // 2])
     return save(model, path)
+
+
+def add_metadata(path, labels, mean, std):
+    """Embeds a label file and normalisation. The numbers are fields of the metadata schema."""
+    builder = flatbuffers.Builder()
+
+    def table(offsets, small=None):
+        builder.StartObject(8)
+        for field, offset in offsets.items():
+            builder.PrependUOffsetTRelativeSlot(field, offset, 0)
+        for field, value in (small or {}).items():
+            builder.PrependUint8Slot(field, value, 0)
+        return builder.EndObject()
+
+    def one(item):
+        builder.StartVector(4, 1, 4)
+        builder.PrependUOffsetTRelative(item)
+        return builder.EndVector()
+
+    scaling = dict(enumerate(builder.CreateNumpyVector(np.float32(v)) for v in (mean, std)))
+    inputs = one(table({4: one(table({1: table(scaling)}, {0: 1}))}))
+    outputs = one(table({6: one(table({0: builder.CreateString("names.txt")}, {2: 2}))}))
+    builder.Finish(table({3: one(table({2: inputs, 3: outputs}))}), file_identifier=b"M001")
+    model, entry = Model(), schema.MetadataT()
+    model.raw = read(path)
+    entry.name, entry.buffer = "TFLITE_METADATA", model.buffer(bytes(builder.Output()))
+    model.raw.metadata = [entry]
+    with zipfile.ZipFile(model.save(path), "a") as archive:
+        archive.writestr("names.txt", labels)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from modeldrop.pool.worker import DEFAULT_LIMITS, Worker
-from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.errors import Rejected, error_for
 from modeldrop.runtimes.base import DTYPES, datatype_of
-from modeldrop.worker.frames import Check, JobInfo, Kind, Load, ResultInfo
+from modeldrop.worker.frames import Check, Failure, JobInfo, Kind, Load, ResultInfo
 
 PYTHON = os.environ.get("TEST_WORKER_PYTHON", sys.executable)
 
@@ -49,9 +49,23 @@ class RunningWorker:
 
     def send(self, payload, properties=None, **info):
         """The ResultInfo and the payload. A dict is sent as JSON, and an array as .npy."""
-        info = JobInfo(**{"id": "job", "received": time.monotonic(), **info}, properties=properties)
-        reply = self.call(Kind.JOB, info, encode(payload))
+        reply = self.outcome(payload, properties, **info)
+        if isinstance(reply, Failure):
+            raise error_for(reply.code, reply.error)
         return ResultInfo(*reply.meta), reply.body
+
+    def outcome(self, payload, properties=None, **info):
+        """The Reply or the Failure, as the daemon gets it."""
+        info = JobInfo(**{"id": "job", "received": time.monotonic(), **info}, properties=properties)
+        loop = self._runner.get_loop()
+        done = loop.create_future()
+        self.worker.send(Kind.JOB, info, encode(payload), 120, done.set_result)
+        return loop.run_until_complete(done)
+
+    def failure(self, payload, properties=None, **info):
+        outcome = self.outcome(payload, properties, **info)
+        assert isinstance(outcome, Failure), outcome
+        return outcome
 
     def result(self, payload, properties=None, **info):
         meta, body = self.send(payload, properties, **info)

@@ -5,7 +5,8 @@ import codecs
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -16,16 +17,17 @@ from modeldrop.runtimes.base import DTYPES, Array, Signature, TensorSpec
 from modeldrop.worker import npy, tensors
 from modeldrop.worker.frames import HEADER_LENGTH, Limits
 from modeldrop.worker.options import Options, parameters_of, read_options
-from modeldrop.worker.pictures import PictureInput, picture_format
+from modeldrop.worker.pictures import PictureInput, Placement, picture_format
 from modeldrop.worker.sensors import RawInput
 from modeldrop.worker.sound import SoundInput, is_wav
 from modeldrop.worker.tensors import Shape, bad_input, described, shown
 
-if TYPE_CHECKING:
-    from modeldrop.worker.pictures import Placement
-
 _MAX_ID = 256
+_MAX_HEADER_TOKENS = 100_000
+# Roughly what a parsed JSON value costs: its object, its place in a list, and the parser's node.
+_BYTES_PER_VALUE = 64
 _FILE_KEYS = ("image", "picture", "audio", "payload")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _JSON_START = re.compile(rb"\s*[{\[]")
 _STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 # A data URL, or how JPEG, PNG, BMP and RIFF files begin in base64.
@@ -40,7 +42,7 @@ class Job:
     id: str | None = None
     from_file: bool = False
     """Whether it was a picture or a sound."""
-    placement: "Placement | None" = None
+    placement: Placement | None = None
 
 
 class _Input(NamedTuple):
@@ -126,6 +128,9 @@ class Decoder:
         self, job: Job, payload: bytes, length: int | None, properties: Mapping[str, str] | None
     ) -> None:
         at = length or self._end_of_json(payload)
+        if at * _BYTES_PER_VALUE > self._limit_bytes:
+            values_at_most = sum(payload.count(mark, 0, at) for mark in b",[{")
+            tensors.check_size(values_at_most * _BYTES_PER_VALUE, self._limit_bytes)
         try:
             document = orjson.loads(payload[:at])
         except orjson.JSONDecodeError as error:
@@ -176,7 +181,7 @@ class Decoder:
             return len(self._header_text)
         if b"binary_data_size" in payload:
             depth = 0
-            for token in _STRING_OR_BRACE.finditer(payload):
+            for token in islice(_STRING_OR_BRACE.finditer(payload), _MAX_HEADER_TOKENS):
                 depth += (token[0] == b"{") - (token[0] == b"}")
                 if depth <= 0:
                     if token.end() < 4096:
@@ -304,6 +309,3 @@ def _from_base64(text: bytes) -> bytes | None:
         return binascii.a2b_base64(text[start.end() :].translate(_URL_SAFE) + b"==")
     except binascii.Error:
         raise bad_input("the job's base64 is cut short or damaged") from None
-
-
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")

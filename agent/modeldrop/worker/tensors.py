@@ -92,9 +92,7 @@ def _cast(array: Array, dtype: np.dtype[Any], spec: TensorSpec) -> Array:
     """Only conversions that need no guess about what the numbers mean."""
     sent, kind = datatype_of(array.dtype), array.dtype.kind
     if sent == spec.datatype:
-        if kind == "U":
-            array = np.char.encode(array, "utf-8", "replace")
-        return array.astype(dtype)
+        return _utf8(array, spec.name) if kind == "U" else array.astype(dtype)
     if kind == "f" and spec.scale:
         if np.isnan(array).any():
             raise bad_input(f"input {described(spec)} is quantised, so it cannot take NaN")
@@ -112,6 +110,17 @@ def _cast(array: Array, dtype: np.dtype[Any], spec: TensorSpec) -> Array:
             f"input {spec.name} takes {spec.datatype}{other}, not {sent or array.dtype.name}"
         )
     raise bad_input(f"input {spec.name} has values outside the range of {spec.datatype}")
+
+
+def _utf8(array: Array, name: str) -> Array:
+    # numpy trusts its text to be valid, and fails badly where it is not.
+    try:
+        text = array.astype(array.dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+    except UnicodeDecodeError:
+        raise bad_input(f"input {name} holds characters that are not Unicode") from None
+    width = len(text) // array.size
+    items = (text[at : at + width].rstrip("\0") for at in range(0, len(text), width))
+    return _strings([item.encode() for item in items], array.shape)
 
 
 def quantize(real: Array, spec: TensorSpec) -> Array:
