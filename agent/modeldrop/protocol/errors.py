@@ -47,6 +47,7 @@ class Code(StrEnum):
     RUNTIME_MISSING = "runtime_missing"
     BROKER_UNREACHABLE = "broker_unreachable"
     BROKER_REFUSED = "broker_refused"
+    DUPLICATE_ID = "duplicate_id"
 
     # Commands
     BAD_CONFIG = "bad_config"

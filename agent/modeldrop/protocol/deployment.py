@@ -1,0 +1,157 @@
+"""What an operator signs, and which of several deployments a device obeys."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.schema import NAME_PATTERN, Digest, Name, Schema, Version, Versioned
+from modeldrop.protocol.topics import narrowness
+
+MAX_HISTORY = 8
+SERVE, REMOVE, WITHDRAW = "serve", "remove", "withdraw"
+
+Target = Annotated[str, StringConstraints(pattern=f"^(all|(groups|devices)/{NAME_PATTERN[1:-1]})$")]
+# Readers in other languages hold JSON numbers as doubles.
+SequenceNumber = Annotated[int, Field(ge=0, lt=2**53)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Shadow(Schema):
+    agreement: Annotated[float, Field(ge=0, le=1)]
+    """The least share of compared jobs on which both versions must agree."""
+    jobs: Annotated[int, Field(ge=1)] = 50
+    share: Annotated[float, Field(gt=0, le=1)] = 0.25
+
+
+class Gates(Schema):
+    probation_s: Seconds = 60
+    probation_jobs: Annotated[int, Field(ge=0)] = 3
+    max_latency_ms: Positive | None = None
+    max_memory_mib: Positive | None = None
+    shadow: Shadow | None = None
+    interface_since: SequenceNumber = 0
+    """A release deployed before this sequence may give way to one with other inputs or outputs.
+
+    Later pushes inherit it, so a device that slept through the change still converges.
+    """
+
+
+class Past(Schema):
+    """A release as it was deployed."""
+
+    release: Digest
+    version: Version
+    sequence: SequenceNumber
+    issued_at: str = ""
+    mirror: str | None = None
+
+
+class RolloutPlan(Schema):
+    target: Target
+    waves: tuple[str, ...]
+    halted: bool = False
+
+
+class Deployment(Versioned):
+    target: Target
+    model: Name
+    sequence: SequenceNumber
+    issued_at: str = ""
+    """For people. No decision depends on a clock."""
+    annotations: dict[str, str] = {}
+    pin: bool = False
+    action: str = SERVE
+    release: Digest | None = None
+    version: Version | None = None
+    mirror: str | None = None
+    """An HTTPS folder that holds the release's files, each named by its digest."""
+    spread_s: Seconds = 0
+    """Each device waits its own share of this time before it downloads."""
+    gates: Gates = Gates()
+    history: tuple[Past, ...] = ()
+    """Newest first."""
+    versions: dict[str, str] = {}
+    """A short digest of what each named version of this model stood for, oldest first."""
+    rollout: RolloutPlan | None = None
+
+    @model_validator(mode="after")
+    def _names_its_release(self) -> Self:
+        if self.action == SERVE and not (self.release and self.version):
+            raise ValueError("a deployment that serves must name a release and a version")
+        return self
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.action not in (SERVE, REMOVE, WITHDRAW):
+            raise Rejected(
+                Code.UNSUPPORTED, f"this modeldrop lacks the action {self.action!r}: upgrade it"
+            )
+
+    def releases(self) -> tuple[Past, ...]:
+        """The release to serve, then its history."""
+        if self.action != SERVE or not (self.release and self.version):
+            return ()
+        own = Past(
+            release=self.release,
+            version=self.version,
+            sequence=self.sequence,
+            issued_at=self.issued_at,
+            mirror=self.mirror,
+        )
+        return (own, *self.history)
+
+
+class Lease(Versioned):
+    """Keeps `prune` off a model's blobs while a push uploads them."""
+
+    model: Name
+    release: Digest
+    expires: float
+    """Unix time. Only operators' machines read it."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A deployment whose signature was verified. Only `signing.verify` and the store make one."""
+
+    deployment: Deployment
+    key_id: str
+    digest: str
+    payload: bytes
+    """The signed bytes, which may hold fields that only a later modeldrop reads."""
+
+    @property
+    def age(self) -> tuple[int, str]:
+        return self.deployment.sequence, self.digest
+
+
+def admit(claims: Collection[Claim], new: Claim) -> tuple[Claim, ...] | None:
+    """`claims` with `new` as the newest of its target and key, or None if it is not newer."""
+    slot = (new.deployment.target, new.key_id)
+    if any((c.deployment.target, c.key_id) == slot and c.age >= new.age for c in claims):
+        return None
+    return (*(c for c in claims if (c.deployment.target, c.key_id) != slot), new)
+
+
+def newest_by_target(claims: Iterable[Claim]) -> dict[str, Claim]:
+    return {c.deployment.target: c for c in sorted(claims, key=lambda c: (c.age, c.key_id))}
+
+
+def winner(claims: Iterable[Claim], targets: Collection[str]) -> Claim | None:
+    """The one of the trusted `claims` that a device addressed by `targets` obeys."""
+
+    def rank(claim: Claim) -> tuple[int, int, int, str]:
+        narrow = narrowness(claim.deployment.target)
+        pinned = narrow + 1 if claim.deployment.pin else 0
+        return pinned, claim.deployment.sequence, narrow, claim.digest
+
+    standing = (
+        claim
+        for target, claim in newest_by_target(claims).items()
+        if target in targets and claim.deployment.action != WITHDRAW
+    )
+    return max(standing, key=rank, default=None)

@@ -1,0 +1,167 @@
+"""What a device says about itself. To a reader, all of it is untrusted."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from modeldrop.protocol.release import Platform
+from modeldrop.protocol.schema import Digest, Name, Schema
+
+HEALTH_EXPIRY_S = 365 * 86400
+"""On MQTT 5 the broker counts this down, which tells a health message's age without a clock."""
+
+Number = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Cpu(Schema):
+    arch: str
+    model: str = ""
+    features: tuple[str, ...] = ()
+    count: int = 1
+    """How many the daemon may use."""
+
+
+class Status(Schema):
+    """On `devices/D/status`."""
+
+    state: str
+    """`online`, `stopped` or `offline`."""
+    instance: str = ""
+    """Differs for each run of the daemon."""
+    agent: str = ""
+    groups: tuple[Name, ...] = ()
+    cpu: Cpu | None = None
+    runtimes: dict[str, str] = {}
+    keys: tuple[str, ...] = ()
+
+    def platform(self) -> Platform | None:
+        if self.cpu is None:
+            return None
+        return Platform(
+            arch=self.cpu.arch,
+            cpu_model=self.cpu.model,
+            cpu_features=self.cpu.features,
+            runtimes=self.runtimes,
+        )
+
+
+class ModelHealth(Schema):
+    """Counts run from the daemon's start. Percentiles cover the serving release's recent jobs."""
+
+    release: str | None = None
+    jobs: int = 0
+    errors: int = 0
+    faults: int = 0
+    """The errors that were the model's or the device's, and not the sender's."""
+    skipped: int = 0
+    queue: int = 0
+    restarts: int = 0
+    p50_ms: Number | None = None
+    p99_ms: Number | None = None
+
+
+class Problem(Schema):
+    code: str
+    detail: str
+
+
+class Health(Schema):
+    """On `devices/D/health`. A reading that the board does not offer is left out."""
+
+    time: Number | None
+    """Unix time, or null while the clock is unset."""
+    interval_s: Number
+    ready: bool
+    uptime_s: Number = 0
+    problems: tuple[Problem, ...] = ()
+    load: Number | None = None
+    memory_total_bytes: int | None = None
+    memory_available_bytes: int | None = None
+    disk_free_bytes: int | None = None
+    temperature_c: Number | None = None
+    throttling: tuple[str, ...] | None = None
+    models: dict[str, ModelHealth] = {}
+
+    def encode(self) -> bytes:
+        missing = {name for name, value in self if value is None and name != "time"}
+        return self.model_dump_json(exclude=missing).encode()
+
+
+class Timing(Schema):
+    variant: str
+    runtime: str
+    threads: int
+    workers: int
+    latency_ms: Number
+    jobs_per_s: Number
+
+
+class Tuning(Schema):
+    objective: str
+    basis: str
+    """`measured`, `provisional` (not yet timed in peace) or `configured`."""
+    timings: tuple[Timing, ...] = ()
+    dropped: dict[str, str] = {}
+    """Why each variant that is out of the race is out."""
+
+
+class Serving(Schema):
+    version: str
+    release: Digest
+    target: str
+    sequence: int
+    key_id: str
+    runtime: str
+    variant: str
+    threads: int
+    workers: int
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    signatures: dict[str, dict[str, Any]] = {}
+    stateful: bool = False
+    tuning: Tuning | None = None
+
+
+class Progress(Schema):
+    done: int
+    total: int
+    """Bytes while fetching, and jobs while shadowing."""
+
+
+class Update(Schema):
+    sequence: int
+    version: str | None = None
+    phase: str
+    code: str | None = None
+    detail: str | None = None
+    progress: Progress | None = None
+    release: Digest | None = None
+    target: str = ""
+    pin: bool = False
+
+
+class ModelStatus(Schema):
+    """On `devices/D/models/MODEL`."""
+
+    serving: Serving | None = None
+    update: Update | None = None
+    seen: dict[str, int] = {}
+    """The newest trusted sequence of each target."""
+
+
+class Event(Schema):
+    """On `devices/D/events`: a change of phase, or a deployment that was not believed."""
+
+    time: Number | None
+    device: str
+    model: str
+    event: str
+    """`phase` or `refused`."""
+    target: str = ""
+    sequence: int | None = None
+    version: str | None = None
+    phase: str | None = None
+    code: str | None = None
+    detail: str | None = None
+    envelope: Digest | None = None
+    """The digest of the refused message."""
