@@ -50,6 +50,7 @@ class Worker(asyncio.BufferedProtocol):
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.pid = process.pid
         self.alive = True
+        self.died_busy = False
         self.on_death: Callable[[Worker, Failure], None] | None = None
         self.pending: deque[tuple[Callable[[Outcome], None], float]] = deque()
         self._process = process
@@ -198,6 +199,7 @@ class Worker(asyncio.BufferedProtocol):
         self._output.close()
         failure = self._explain(status)
         pending, self.pending = self.pending, deque()
+        self.died_busy = bool(pending)
         self._ended.set()
         if self.on_death:
             self.on_death(self, failure)

@@ -1,0 +1,46 @@
+"""When live jobs were running, so that a timing that shared the CPU with one is not believed."""
+
+import contextlib
+import math
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+Span = tuple[float, float]
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._running = 0
+        self._changed = -math.inf
+        self._busy: list[Span] | None = None
+
+    def begin(self) -> None:
+        if not self._running:
+            self._changed = time.monotonic()
+        self._running += 1
+
+    def end(self) -> None:
+        self._running -= 1
+        if not self._running:
+            now = time.monotonic()
+            if self._busy is not None:
+                self._busy.append((self._changed, now))
+            self._changed = now
+
+    def quiet_for(self, seconds: float) -> bool:
+        return not self._running and time.monotonic() - self._changed >= seconds
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._busy = []
+        try:
+            yield
+        finally:
+            self._busy = None
+
+    def undisturbed(self, spans: Iterable[Span]) -> list[Span]:
+        """Those of `spans`, timed while recording, that overlap no live job."""
+        busy = [*(self._busy or ()), (self._changed if self._running else math.inf, math.inf)]
+        ends = [end for _, end in busy]
+        return [(start, end) for start, end in spans if busy[bisect_left(ends, start)][0] > end]

@@ -1,0 +1,74 @@
+"""The workers that run one release under one plan."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from modeldrop.pool.machine import read_numbers
+from modeldrop.pool.plans import Plan
+from modeldrop.pool.worker import Worker
+from modeldrop.worker import frames
+from modeldrop.worker.frames import Failure
+
+
+class Pool:
+    """Always `stop` or `retire` it."""
+
+    loaded: frames.Loaded
+
+    def __init__(
+        self,
+        load: frames.Load,
+        plan: Plan,
+        *,
+        cpus: Collection[int] = (),
+        load_timeout_s: float = 120.0,
+        background: bool = False,
+    ) -> None:
+        self.load, self.plan, self.release = load, plan, load["release"]
+        self.workers: list[Worker] = []
+        self.depth = 2
+        """Jobs sent to a worker at once, so that it never waits for the daemon."""
+        self.on_death: Callable[[Failure, bool], None] = lambda failure, busy: None
+        self._cpus, self._load_timeout_s, self._background = cpus, load_timeout_s, background
+
+    async def fill(self) -> None:
+        """Start the workers that the plan lacks, one at a time to spare memory."""
+        while len(self.workers) < self.plan.workers:
+            worker = await Worker.start(
+                self.load,
+                timeout_s=self._load_timeout_s,
+                cpus=self._cpus,
+                background=self._background,
+            )
+            worker.on_death, self.loaded = self._bury, worker.loaded
+            self.workers.append(worker)
+
+    def pick(self, depth: int) -> Worker | None:
+        """The least busy worker, if it has fewer than `depth` requests."""
+        best = None
+        for worker in self.workers:
+            if len(worker.pending) < depth and worker.alive:
+                best, depth = worker, len(worker.pending)
+        return best
+
+    def memory_bytes(self, field: str = "VmHWM") -> int:
+        statuses = (read_numbers(Path(f"/proc/{worker.pid}/status")) for worker in self.workers)
+        return sum(status.get(field, 0) for status in statuses) << 10
+
+    async def retire(self) -> None:
+        """Stop once the jobs in hand are answered. Each of them has a deadline."""
+        try:
+            while any(worker.pending for worker in self.workers):
+                await asyncio.sleep(0.01)
+        finally:
+            await self.stop()
+
+    async def stop(self) -> None:
+        workers, self.workers = self.workers, []
+        await asyncio.gather(*(worker.stop() for worker in workers))
+
+    def _bury(self, worker: Worker, failure: Failure) -> None:
+        if worker in self.workers:
+            self.workers.remove(worker)
+            self.on_death(failure, worker.died_busy)
