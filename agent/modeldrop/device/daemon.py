@@ -1,0 +1,187 @@
+"""The daemon: its parts wired together, its start and its stop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from modeldrop.config.keys import load_trusted_keys
+from modeldrop.config.settings import Config, Endpoint
+from modeldrop.device.extras import Captures, Labels
+from modeldrop.device.host import Host
+from modeldrop.device.intake import Intake, client_id
+from modeldrop.device.keeper import Keeper
+from modeldrop.device.presence import Presence
+from modeldrop.device.reports import Events, Retained
+from modeldrop.device.route import Route
+from modeldrop.device.store import Store
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.signing import MAX_ENVELOPE_BYTES, TrustedKeys, verify
+from modeldrop.protocol.topics import Topics, is_name, targets_of
+from modeldrop.transport.blobs import Blobs
+from modeldrop.transport.dialling import Identity
+from modeldrop.transport.packets import Message
+from modeldrop.transport.session import Session
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_S = 3.0
+
+
+def trusted_keys(config: Config) -> TrustedKeys:
+    if not config.trust:
+        raise Rejected(
+            Code.BAD_CONFIG,
+            "this device trusts no key, so it could never take a model. On your own machine run "
+            "`modeldrop keygen release.key`, copy release.key.pub here, and pass "
+            "`--trust release.key.pub`",
+        )
+    return load_trusted_keys(config.trust)
+
+
+class Daemon:
+    def __init__(self, config: Config, device: str, state_dir: Path, stored: list[str]) -> None:
+        self.keepers: dict[str, Keeper] = {}
+        self.loaded, self.stopping = asyncio.Event(), asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None
+        self._config, self._state_dir, self._keys = config, state_dir, trusted_keys(config)
+        self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
+        self._routes: dict[str, Route] = {}
+        self._reports: dict[str, Retained] = {}
+        self._group = asyncio.TaskGroup()
+        self._keeping: list[asyncio.Task[None]] = []
+        self.host = Host(config, device)
+        self.host.on_replan = self._replan
+        self.intake = Intake(config, device, self._routes)
+        identity = Identity(
+            Endpoint.parse(config.update_broker or config.broker),
+            client_id(config, device, "updates"),
+            will=lambda: self._presence.will(),
+        )
+        self.updates = Session(
+            config, identity, self._arrived, max_payload_bytes=MAX_ENVELOPE_BYTES
+        )
+        self.updates.on_connect = self._connected
+        self._blobs = Blobs(self.updates, self._topics)
+        self._events = Events(self.updates, self._topics, device)
+        self._presence: Presence = Presence(
+            self.host, state_dir, self.updates, self.intake, self.keepers, lambda: self._keys
+        )
+        self.intake.on_change = self._presence.health.changed
+        for model in stored:
+            self._add(model)
+        self.updates.subscribe([self._presence.topic], qos=0)
+        self._subscribe()
+
+    async def run(self) -> None:
+        """Serve until `stopping` is set, then finish the jobs in hand."""
+        async with self._group as group:
+            self._keeping += [group.create_task(keeper.run()) for keeper in self.keepers.values()]
+            sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
+            others = [group.create_task(self._presence.run()), group.create_task(self._boot())]
+            await self.stopping.wait()
+            log.info("stopping")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._config.limits.drain_timeout_s):
+                    await self._drain()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_GOODBYE_S):
+                    await self._presence.say_stopped()
+            # Sessions end first, so that a job that is cut short stays with the broker.
+            for tasks in (sessions, others, self._keeping):
+                for task in tasks:
+                    task.cancel()
+                if tasks:
+                    await asyncio.wait(tasks)
+
+    def reload(self, config: Config) -> None:
+        """Trust the keys that `config` names. Raises, and changes nothing, if one is unreadable."""
+        self._keys = trusted_keys(config)
+        log.info("trusting %s", ", ".join(self._keys))
+        fields = (name for name, value in config if value != getattr(self._config, name))
+        if others := [name for name in fields if name != "trust"]:
+            log.warning("a change of %s takes a restart", ", ".join(others))
+        self._presence.status.changed()
+        self._subscribe()
+        for keeper in self.keepers.values():
+            keeper.wake()
+
+    async def _boot(self) -> None:
+        for keeper in list(self.keepers.values()):
+            await keeper.service.booted.wait()
+        self.loaded.set()
+
+    async def _drain(self) -> None:
+        await self.intake.stop_taking()
+        while any(route.unanswered for route in self._routes.values()):
+            await asyncio.sleep(0.01)
+        for session in self.intake.sessions:
+            if session.link:
+                await session.flushed()
+
+    def _subscribe(self) -> None:
+        models = self._config.models or ("+",)
+        self.updates.subscribe(self._topics.desired(t, m) for t in self._targets for m in models)
+
+    def _add(self, model: str) -> Keeper:
+        device, settings = self.host.device, self._config.for_model(model)
+        keeper = self.keepers[model] = Keeper(
+            model,
+            Store(self._state_dir, model),
+            self.host,
+            self._blobs,
+            lambda: self._keys,
+            partial(self._events.phase, model),
+            partial(self._changed, model),
+        )
+        route = self._routes[model] = keeper.service.route
+        if settings.publish_labels:
+            route.observers.append(Labels(self._topics, device))
+        if settings.capture:
+            route.observers.append(Captures(self._topics, device, settings.capture))
+        topic = self._topics.model(device, model)
+        self._reports[model] = Retained(self.updates, topic, keeper.describe, min_interval_s=0.02)
+        return keeper
+
+    def _changed(self, model: str) -> None:
+        self._reports[model].changed()
+        serving = [name for name, keeper in self.keepers.items() if keeper.service.is_serving()]
+        self.intake.share(serving)
+        self.on_change()
+
+    def _replan(self) -> None:
+        for keeper in self.keepers.values():
+            keeper.service.wake()
+
+    def _connected(self) -> None:
+        for report in (self._presence.status, self._presence.health, *self._reports.values()):
+            report.changed(again=True)
+        self._events.flush()
+
+    def _arrived(self, message: Message) -> None:
+        address = self._topics.parse(message.topic)
+        if address is None:
+            return
+        if address.kind == "blobs":
+            self._blobs.arrived(message)
+        elif address.kind == "status":
+            self._presence.status_arrived(message.payload)
+        # An emptied topic is a missing deployment, and that changes nothing.
+        elif address.kind == "desired" and is_name(address.model) and message.payload:
+            try:
+                self._consider(message, address.target, address.model)
+            except Rejected as error:
+                envelope = digest_of(message.payload)
+                self._events.refused(address.model, address.target, envelope, error)
+
+    def _consider(self, message: Message, target: str, model: str) -> None:
+        if message.discarded_bytes:
+            raise Rejected(Code.TOO_LARGE, f"a deployment has at most {MAX_ENVELOPE_BYTES} bytes")
+        claim = verify(message.payload, target=target, model=model, keys=self._keys)
+        if model not in self.keepers and not self.stopping.is_set():
+            self._keeping.append(self._group.create_task(self._add(model).run()))
+        if model in self.keepers:
+            self.keepers[model].receive(claim)
