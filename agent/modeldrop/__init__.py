@@ -1,3 +1,46 @@
-"""Signed model updates and inference jobs over MQTT, for Linux boards."""
+"""Signed model updates and inference jobs over MQTT, for Linux boards.
+
+The names exported here are the whole public API. They load on first use, so that the daemon and
+its workers, which share this package, do not pay for them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from modeldrop.fleet.client import Client
+    from modeldrop.fleet.outcome import DeploymentError, Outcome
+    from modeldrop.fleet.progress import Notice
+    from modeldrop.fleet.requests import Result
+    from modeldrop.fleet.view import Device
+    from modeldrop.protocol.errors import ModeldropError, Rejected, Unavailable
 
 __version__ = "0.1.0"
+__all__ = [
+    "Client",
+    "DeploymentError",
+    "Device",
+    "ModeldropError",
+    "Notice",
+    "Outcome",
+    "Rejected",
+    "Result",
+    "Unavailable",
+]
+_HOMES = {
+    "Client": "fleet.client",
+    "DeploymentError": "fleet.outcome",
+    "Device": "fleet.view",
+    "ModeldropError": "protocol.errors",
+    "Notice": "fleet.progress",
+    "Outcome": "fleet.outcome",
+    "Rejected": "protocol.errors",
+    "Result": "fleet.requests",
+    "Unavailable": "protocol.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'modeldrop' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"modeldrop.{_HOMES[name]}"), name)

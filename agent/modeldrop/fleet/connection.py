@@ -1,0 +1,119 @@
+"""An operator's connection to the broker, and listings of what is retained there."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+
+from modeldrop.config.settings import Config, Endpoint
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.topics import Address, Topics
+from modeldrop.transport.blobs import Blobs
+from modeldrop.transport.dialling import RECEIVE_MAXIMUM, Identity, check_credentials
+from modeldrop.transport.packets import MAX_PACKET_BYTES, Message
+from modeldrop.transport.session import Session
+
+Handler = Callable[[Address, Message], None]
+
+PATIENCE_S = 60.0
+"""How long the broker may take over one small step, a reconnection included."""
+_EXACT_AT_ONCE = 32
+_QUEUE_ON_311 = 1000  # Mosquitto drops what exceeds its queue, and tells nobody
+
+
+class Connection:
+    """Make one with `connect`."""
+
+    def __init__(self, config: Config, broker: str) -> None:
+        self.config, self.topics = config, Topics(config.prefix)
+        self.name = secrets.token_hex(6)
+        identity = Identity(Endpoint.parse(broker), f"modeldrop-{self.name}")
+        self.session = Session(config, identity, self._arrived, max_payload_bytes=MAX_PACKET_BYTES)
+        self.blobs = Blobs(self.session, self.topics, patience_s=2.0)
+        self._handlers: list[Handler] = []
+        self._retained = 0
+
+    @contextlib.contextmanager
+    def handling(self, handler: Handler) -> Iterator[None]:
+        self._handlers.append(handler)
+        try:
+            yield
+        finally:
+            self._handlers.remove(handler)
+
+    @contextlib.asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                yield
+        except TimeoutError:
+            why = self.session.error or f"{self.session.identity.endpoint} does not answer"
+            raise Unavailable(Code.BROKER_UNREACHABLE, str(why)) from None
+
+    async def subscribe(self, filters: Sequence[str], qos: int = 1) -> float:
+        """Return the round trip in seconds."""
+        began = asyncio.get_running_loop().time()
+        self.session.subscribe(filters, qos)
+        async with self.patience():
+            await self.session.settled()
+        if denied := self.session.denied.intersection(filters):
+            self.session.unsubscribe(filters)
+            raise Rejected(
+                Code.BROKER_REFUSED, f"the broker denies a subscription to {min(denied)}"
+            )
+        return asyncio.get_running_loop().time() - began
+
+    async def listing(self, filters: Sequence[str], quiet_s: float = 0.08) -> bool:
+        """Subscribe, and let the retained messages come. False if there may have been more."""
+        link = self.session.link
+        v5 = bool(link and link.v5)
+        whole = True
+        exact = not any("+" in one or "#" in one for one in filters)
+        for batch in [filters] if v5 or exact else [[one] for one in filters]:
+            link, before = self.session.link, self._retained
+            pause_s = quiet_s + 2 * await self.subscribe(batch)
+            # MQTT does not mark the end of a listing, so silence must.
+            count = None
+            while count != self._retained or (self.session.link and self.session.link.is_midway):
+                count = self._retained
+                await asyncio.sleep(pause_s)
+            limit = RECEIVE_MAXIMUM if v5 else _QUEUE_ON_311
+            whole &= self._retained - before < limit and link is self.session.link
+        return whole
+
+    async def read_exact(self, topics: Iterable[str]) -> None:
+        """For brokers whose wildcards bring no retained messages, and that limit subscriptions."""
+        wanted = list(topics)
+        for start in range(0, len(wanted), _EXACT_AT_ONCE):
+            batch = wanted[start : start + _EXACT_AT_ONCE]
+            await self.listing(batch)
+            self.session.unsubscribe(batch)
+
+    async def retain(self, topic: str, payload: bytes, props: bytes = b"") -> None:
+        """An empty payload clears the topic."""
+        async with self.patience():
+            await self.session.send(topic, payload, retain=True, props=props)
+
+    def _arrived(self, message: Message) -> None:
+        self._retained += message.retain
+        if address := self.topics.parse(message.topic):
+            if address.kind == "blobs":
+                self.blobs.arrived(message)
+            for handler in self._handlers:
+                handler(address, message)
+
+
+@contextlib.asynccontextmanager
+async def connect(config: Config, *, for_jobs: bool = False) -> AsyncIterator[Connection]:
+    """The first connection must succeed. After that it reconnects by itself."""
+    check_credentials(config)
+    broker = config.broker if for_jobs else config.update_broker or config.broker
+    connection = Connection(config, broker)
+    await connection.session.connect()
+    running = asyncio.create_task(connection.session.run())
+    try:
+        yield connection
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        await connection.session.close()
