@@ -1,0 +1,3 @@
+from modeldrop.cli.main import main
+
+main()

@@ -1,0 +1,67 @@
+"""The `modeldrop` command. Only the chosen subcommand's module loads, which keeps the daemon small."""
+
+import importlib
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from modeldrop import __version__
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.text import printable
+
+COMMANDS = {
+    "keygen": "keys.keygen",
+    "run": "running.run",
+    "push": "deploying.push",
+    "infer": "asking.infer",
+    "status": "watching.status",
+    "rollback": "deploying.rollback",
+    "remove": "deploying.remove",
+    "withdraw": "deploying.withdraw",
+    "prune": "deploying.prune",
+    "inspect": "compiling.inspect",
+    "compile": "compiling.compile_",
+}
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"modeldrop {__version__}")
+        raise typer.Exit
+
+
+def _modeldrop(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Signed model updates and inference jobs over MQTT, for Linux boards."""
+
+
+def main() -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_modeldrop)
+    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
+        module, function = COMMANDS[name].split(".")
+        app.command(name)(getattr(importlib.import_module(f"modeldrop.cli.{module}"), function))
+    try:
+        app(prog_name="modeldrop")
+    except ModeldropError as error:
+        _fail(error.code, error.message)
+    except OSError as error:
+        _fail("io_error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(code: str, message: str) -> None:
+    if "--json" in sys.argv:
+        print(json.dumps({"code": code, "error": message}))
+    lines = "\n  ".join(map(printable, message.split("\n")))
+    sys.exit(f"error ({printable(code)}): {lines}")

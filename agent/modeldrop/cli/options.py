@@ -1,0 +1,109 @@
+"""Options that several commands share."""
+
+import functools
+import getpass
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from modeldrop.config.loading import load_config, read_secret
+from modeldrop.config.settings import Config
+from modeldrop.protocol.topics import ALL, device_target, group_target
+
+if TYPE_CHECKING:
+    from modeldrop.fleet.client import Client
+
+Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a group of options as one argument: a `Group`."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {
+        p.name: p.annotation for p in parameters if Group in getattr(p.annotation, "__mro__", ())
+    }
+    members = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
+    flat = [
+        member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for p in parameters
+        for member in (members[p.name].values() if p.name in groups else [p])
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        made = {n: kind(**{m: given.pop(m) for m in members[n]}) for n, kind in groups.items()}
+        command(**given, **made)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
+
+class Group:
+    """The base of a dataclass whose fields are options."""
+
+
+@dataclass(frozen=True)
+class Broker(Group):
+    broker: Annotated[
+        str | None,
+        Option(metavar="URL", help="mqtt, mqtts, ws or wss. [default: mqtt://localhost:1883]"),
+    ] = None
+    username: Annotated[str | None, Option(metavar="NAME", help="For the broker.")] = None
+    password_file: Annotated[Path | None, Option(metavar="FILE", help="Its password.")] = None
+    ca_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A private CA that signed the broker's certificate."),
+    ] = None
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML.")] = None
+
+    def settings(self, **more: Any) -> Config:
+        return load_config(self.config, self._flags() | more)
+
+    def client(self, **more: Any) -> "Client":
+        from modeldrop.fleet.client import Client
+
+        return Client(config=self.config, **self._flags(), **more)
+
+    def _flags(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "config"}
+
+
+@dataclass(frozen=True)
+class To(Group):
+    device: Annotated[str | None, Option(metavar="D", help="To this device.")] = None
+    group: Annotated[str | None, Option(metavar="G", help="To this group.")] = None
+    all_: Annotated[bool, Option("--all", help="To every device.")] = False
+
+    @property
+    def target(self) -> str:
+        if [self.device is not None, self.group is not None, self.all_].count(True) != 1:
+            raise BadParameter("give exactly one of --device, --group and --all")
+        if self.device is not None:
+            return device_target(self.device)
+        return ALL if self.group is None else group_target(self.group)
+
+
+@dataclass(frozen=True)
+class Signing(Group):
+    key: Annotated[
+        Path, Option(metavar="FILE", envvar="MODELDROP_KEY", help="The private key to sign with.")
+    ]
+    passphrase_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", envvar="MODELDROP_PASSPHRASE_FILE", help="The key's passphrase."),
+    ] = None
+    trust: Annotated[
+        list[Path] | None,
+        Option(metavar="KEY.pub", help="Build on deployments that this key signed, too."),
+    ] = None
+
+    def passphrase(self) -> str | None:
+        if self.passphrase_file:
+            return read_secret(self.passphrase_file, "the passphrase")
+        return getpass.getpass(f"Passphrase of {self.key}: ") if sys.stdin.isatty() else None
