@@ -37,7 +37,8 @@ for line in sys.stdin:
         interpreter.invoke()
         details = interpreter.get_output_details()
         got = {tensor["name"]: interpreter.get_tensor(tensor["index"]) for tensor in details}
-    np.savez(outputs, **{name: a.astype(str) if a.dtype.kind in "OS" else a for name, a in got.items()})
+    got = {name: a.astype(str) if a.dtype.kind in "OS" else a for name, a in got.items()}
+    np.savez(outputs, **got)
     print(flush=True)
 """
 REFUSED = {
@@ -121,10 +122,10 @@ def test_photos_get_their_labels_with_no_options(serve, measured, corpus, name):
 
 @pytest.mark.parametrize("name", ["vww_f32", "vww_int8"])
 def test_person_is_told_from_no_person(serve, measured, corpus, name):
-    worker = serve(name, mean=[0], std=[255])
+    worker = serve(name, recipe={"picture": {"mean": 0, "std": 255, "filter": "lanczos"}})
     for photo, chance in measured[name][0]["p_person"].items():
         got = worker.outputs(corpus / "inputs" / photo, {"dequantize": "true"})
-        assert next(iter(got.values()))[0, 1] == pytest.approx(chance, abs=0.1)
+        assert next(iter(got.values()))[0, 1] == pytest.approx(chance, abs=0.03)
 
 
 def test_lstm_is_reset_between_digits(serve, corpus):

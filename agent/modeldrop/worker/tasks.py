@@ -93,12 +93,18 @@ class Classification(Task):
     def read(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
     ) -> dict[str, Any]:
-        values = dequantize(outputs[self._spec.name], self._spec).ravel()
-        scores = self._scores(values.astype(np.float32, copy=False))
-        if self._binary:
-            scores = np.array([1 - scores[0], scores[0]])
-        best = (-scores).argsort(kind="stable")[: self.top_k]
-        ranked = zip(best.tolist(), scores[best].tolist(), strict=True)
+        spec, values = self._spec, outputs[self._spec.name].ravel()
+        if spec.scale and self.recipe.activation == "none" and not self._binary:
+            # Quantised chances rank as they are, and small integers sort in one pass.
+            best = (~values).argsort(kind="stable")[: self.top_k]
+            chances = [(step - spec.zero_point) * spec.scale for step in values[best].tolist()]
+        else:
+            scores = self._scores(dequantize(values, spec).astype(np.float32, copy=False))
+            if self._binary:
+                scores = np.array([1 - scores[0], scores[0]])
+            best = (-scores).argsort(kind="stable")[: self.top_k]
+            chances = scores[best].tolist()
+        ranked = zip(best.tolist(), chances, strict=True)
         return {"predictions": [self.prediction(i, s) for i, s in ranked if s >= self.threshold]}
 
     def _scores(self, values: Array) -> Array:
