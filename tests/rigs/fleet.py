@@ -43,10 +43,10 @@ class Daemon:
     def start(self, ready=True):
         before = self.status().get("instance")
         options = ["--device", self.name, "--broker", self.broker_url, "--config", self.config_file]
+        options += ["--state-dir", self.state_dir]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [*self.wrapper, *self.command, "run", *options, "--state-dir", self.state_dir]
-                + list(self.arguments),
+                [*self.wrapper, *self.command, "run", *options, *self.arguments],
                 stdout=log,
                 stderr=log,
                 env=clean_environment(),

@@ -1,4 +1,4 @@
-"""The `modeldrop` command. Only the chosen subcommand's module loads, which keeps the daemon small."""
+"""The `modeldrop` command. Only the chosen subcommand loads, which keeps the daemon small."""
 
 import importlib
 import json
@@ -23,6 +23,8 @@ COMMANDS = {
     "prune": "deploying.prune",
     "inspect": "compiling.inspect",
     "compile": "compiling.compile_",
+    "bench": "bench.bench",
+    "demo": "demo.demo",
 }
 
 

@@ -10,11 +10,10 @@ from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.transport import packets
 from modeldrop.transport.receipts import Receipt
 from modeldrop.transport.session import Session
-from modeldrop.worker.frames import JobInfo
+from modeldrop.worker.frames import HEADER_LENGTH, JobInfo
 
 log = logging.getLogger(__name__)
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
 _MAX_ERROR_CHARS = 2000
 _MAX_ID_CHARS = 256
 _MAX_PARSED_BYTES = 256 * 1024

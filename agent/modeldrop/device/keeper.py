@@ -82,7 +82,7 @@ class Keeper:
     def describe(self) -> status.ModelStatus:
         claim, running, serving = self._winner(), self._update, self.service.describe()
         state, update = self.ledger.state, None
-        attempt = claim and policy.standing(state, claim, running and running.attempt)
+        attempt = claim and policy.standing(state, claim, running.attempt if running else None)
         if not claim and state.serving:
             attempt = state.serving.attempt()
         if attempt:

@@ -143,9 +143,11 @@ class Probation:
         if self._previous and self._previous.pick(1):
             return self._previous
         await self._stop_previous()
-        bundle = installed and await on_disk(
-            lambda: Bundle.verified(service.model, installed[0], self._ledger.store, service.host)
-        )
+        bundle, store = None, self._ledger.store
+        if installed:
+            bundle = await on_disk(
+                lambda: Bundle.verified(service.model, installed[0], store, service.host)
+            )
         if not bundle:
             raise ModeldropError(Code.MODEL_UNAVAILABLE, "there is no previous release to ask")
         variants = installed[0].variants

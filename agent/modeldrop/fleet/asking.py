@@ -61,7 +61,7 @@ class Asker:
         except TimeoutError:
             raise Unavailable(
                 Code.TIMEOUT,
-                f"no answer from {target} in {timeout_s:g} s: does `modeldrop status` show it online?",
+                f"no answer from {target} in {timeout_s:g} s: is it online? (modeldrop status)",
             ) from None
         finally:
             del self._answers[tail]

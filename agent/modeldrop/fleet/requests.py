@@ -12,8 +12,7 @@ import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected, error_for
 from modeldrop.runtimes.base import DTYPES, Array, datatype_of
-
-HEADER_LENGTH = "Inference-Header-Content-Length"
+from modeldrop.worker.frames import HEADER_LENGTH
 
 Input = Array | Mapping[str, Any] | bytes | str | os.PathLike[str]
 

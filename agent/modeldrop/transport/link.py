@@ -5,6 +5,7 @@ import contextlib
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
@@ -19,12 +20,17 @@ from modeldrop.transport.packets import Message
 _BUFFER_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 1 << 20
 _WEBSOCKET_FRAME_BYTES = 16 * 1024
+_TRIAL_S = 5.0
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _UNSUPPORTED_VERSION, _NOT_ALLOWED_IN = 0x84, (0x85, 0x86, 0x87, 0x8A, 0x8C)
 
 
 class WrongVersion(Unavailable):
-    """The broker hung up on CONNECT, as one that lacks this version of MQTT may."""
+    """The broker says that it lacks this version of MQTT."""
+
+
+class Unanswered(Unavailable):
+    """The broker hung up on CONNECT or said nothing, as one that lacks this version may."""
 
 
 class Listener(Protocol):
@@ -76,8 +82,17 @@ class Link:
         self._send_control()
 
     @classmethod
-    async def open(cls, config: Config, identity: Identity, v5: bool, listener: Listener) -> Self:
-        broker, control = identity.endpoint, Control(config, identity, v5)
+    async def open(
+        cls,
+        config: Config,
+        identity: Identity,
+        v5: bool,
+        listener: Listener,
+        *,
+        trial: bool = False,
+    ) -> Self:
+        """A `trial` of a version gives up on silence sooner: after ten times what dialling took."""
+        broker, control, began = identity.endpoint, Control(config, identity, v5), time.monotonic()
         try:
             link = cls(control, await _dial(control), v5, listener)
         except ssl.SSLCertVerificationError as error:
@@ -89,8 +104,10 @@ class Link:
         except (OSError, WebsocketConnectionError) as error:
             raise Unavailable(Code.BROKER_UNREACHABLE, f"cannot reach {broker}: {error}") from None
         try:
-            answers = (link._accepted, link.closed)
-            await asyncio.wait(answers, timeout=CONNECT_TIMEOUT_S, return_when="FIRST_COMPLETED")
+            answers, patience_s = (link._accepted, link.closed), CONNECT_TIMEOUT_S
+            if trial:
+                patience_s = min(patience_s, max(_TRIAL_S, 10 * (time.monotonic() - began)))
+            await asyncio.wait(answers, timeout=patience_s, return_when="FIRST_COMPLETED")
             link._check_accepted(str(broker))
         except BaseException:
             link.close("it did not open")
@@ -188,12 +205,12 @@ class Link:
     def _check_accepted(self, broker: str) -> None:
         if not self._accepted.done():
             if self.closed.done():
-                raise WrongVersion(
+                raise Unanswered(
                     Code.BROKER_UNREACHABLE,
                     f"{broker} did not accept the connection: {self.closed.result()} "
                     "(does it expect TLS, or a client certificate?)",
                 )
-            raise Unavailable(Code.BROKER_UNREACHABLE, f"{broker} does not answer")
+            raise Unanswered(Code.BROKER_UNREACHABLE, f"{broker} does not answer")
         reason = self._accepted.result()
         if reason.value in _NOT_ALLOWED_IN:
             raise Rejected(
@@ -319,7 +336,7 @@ class Link:
 
 
 async def _dial(control: Control) -> Any:
-    """In a thread that nobody joins: a name lookup cannot be interrupted, and a stop must not wait."""
+    """In a thread that nobody joins, so that a stop never waits for a name lookup."""
     loop = asyncio.get_running_loop()
     opened: asyncio.Future[Any] = loop.create_future()
 

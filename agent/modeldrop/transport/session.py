@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.transport.dialling import RECEIVE_MAXIMUM, Identity
-from modeldrop.transport.link import Link, WrongVersion
+from modeldrop.transport.link import Link, Unanswered, WrongVersion
 from modeldrop.transport.outbox import Done, Outbox, Outgoing
 from modeldrop.transport.packets import Message
 from modeldrop.transport.receipts import Receipt, Receipts
@@ -54,7 +54,7 @@ class Session:
         self._config, self._manual_ack = config, manual_ack
         self._outbox = Outbox(self.next_packet_id, config.max_packet_bytes)
         self._receipts = Receipts()
-        self._keep, self._holding = 0, False
+        self._keep, self._holding, self._spoke_v5 = 0, False, False
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
         self._requests: dict[int, Sequence[str]] = {}
@@ -62,13 +62,16 @@ class Session:
 
     async def connect(self) -> None:
         """One attempt, on MQTT 5 and then on 3.1.1."""
-        version = self._config.mqtt_version
+        config, version = self._config, self._config.mqtt_version
+        # A broker that once spoke 5 and now hangs up is restarting, and 3.1.1 promises less.
+        trial = version == "auto" and not self._spoke_v5
         try:
-            link = await Link.open(self._config, self.identity, version != "3.1.1", self)
-        except WrongVersion:
-            if version != "auto":
+            link = await Link.open(config, self.identity, version != "3.1.1", self, trial=trial)
+        except (WrongVersion, Unanswered) as error:
+            if version != "auto" or not (trial or isinstance(error, WrongVersion)):
                 raise
-            link = await Link.open(self._config, self.identity, False, self)
+            link = await Link.open(config, self.identity, False, self)
+        self._spoke_v5 = link.v5
         self.link, self.error, link.drained = link, None, self._check_relief
         keep = self._config.limits.max_unacked_jobs
         self._keep = keep if keep is not None else _KEEP_V5 if link.v5 else _KEEP_V311
