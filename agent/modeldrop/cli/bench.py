@@ -1,0 +1,98 @@
+"""bench"""
+
+import asyncio
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option
+
+from modeldrop.cli.options import Json, grouped
+from modeldrop.cli.release_options import Preparation
+from modeldrop.cli.terminal import emit_json, say, table, warn
+from modeldrop.config.settings import Config
+from modeldrop.protocol.text import printable
+
+if TYPE_CHECKING:
+    from modeldrop.tools.bench import Race
+
+_DEVICE_BUDGET_S: float = Config.model_fields["tuning_s"].default
+
+
+class Objective(StrEnum):
+    LATENCY = "latency"
+    THROUGHPUT = "throughput"
+
+
+@grouped
+def bench(
+    *,
+    models: Annotated[
+        list[Path], Argument(metavar="MODEL...", help="Several files are variants of one model.")
+    ],
+    objective: Annotated[Objective, Option(help="What to tune for.")] = Objective.LATENCY,
+    cpus: Annotated[
+        int | None, Option(min=1, metavar="N", help="Use no more CPUs than this.")
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        Option(min=0.1, metavar="S", help=f"The time to spend. [default: {_DEVICE_BUDGET_S:g}]"),
+    ] = None,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Time every variant on every number of threads.")
+    ] = False,
+    optimize: Annotated[
+        bool, Option("--optimize", help="Also compile it for the other runtimes installed here.")
+    ] = False,
+    preparation: Preparation,
+    json: Json = False,
+) -> None:
+    """Time runtimes, threads and workers here, as a device would, and show which it would take."""
+    if exhaustive and seconds is not None:
+        raise BadParameter("--exhaustive takes as long as it needs", param_hint="--seconds")
+    from modeldrop.fleet.packing import Contents
+    from modeldrop.pool.machine import Machine
+    from modeldrop.tools.bench import race
+
+    machine = Machine.detect(cpus)
+    result = asyncio.run(
+        race(
+            Contents(models, optimize=optimize, **preparation.arguments()),
+            machine,
+            objective=objective.value,
+            budget_s=None if exhaustive else seconds or _DEVICE_BUDGET_S,
+            notify=lambda notice: warn(notice.text),
+        )
+    )
+    if json:
+        emit_json(
+            {
+                "objective": objective.value,
+                "cpus": machine.cpus,
+                "basis": "measured" if result.peaceful else "provisional",
+                "timings": [timing.model_dump() for timing in result.timings],
+                "choice": result.choice._asdict(),
+                "dropped": result.dropped,
+            }
+        )
+    else:
+        _show(result)
+        say(f"\n* A device would take this for {objective.value}, on {machine.cpus} CPU(s).")
+    if not result.peaceful:
+        warn("Other programs took the CPU, so these timings are not to be trusted.", "yellow")
+
+
+def _show(result: "Race") -> None:
+    table(
+        ["", "variant", "runtime", "threads", "workers", "latency ms", "jobs/s"],
+        [
+            [
+                "*" if (t.variant, t.threads, t.workers) == result.choice else "",
+                *(t.variant, t.runtime, t.threads, t.workers),
+                *(f"{t.latency_ms:.4f}", f"{t.jobs_per_s:.1f}"),
+            ]
+            for t in sorted(result.timings, key=lambda t: (t.variant, t.workers, t.threads))
+        ],
+    )
+    for variant, why in result.dropped.items():
+        say(printable(f"{variant} is out: {why}"))

@@ -1,0 +1,120 @@
+"""A device's race between variants, threads and workers, run here with no broker."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from modeldrop.fleet.packing import Contents, Packed, pack
+from modeldrop.fleet.progress import Notify
+from modeldrop.pool.machine import Machine
+from modeldrop.pool.plans import Demand, Plan
+from modeldrop.pool.tuning import Tuner
+from modeldrop.pool.worker import Worker
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.interface import interface_change
+from modeldrop.protocol.release import File
+from modeldrop.protocol.status import Timing
+from modeldrop.worker import frames
+from modeldrop.worker.frames import Kind
+
+_CHECK_TIMEOUT_S = 120.0
+_SWEEP_BUDGET_S = 3600.0
+
+
+@dataclass(frozen=True)
+class Race:
+    timings: tuple[Timing, ...]
+    choice: Plan
+    dropped: dict[str, str]
+    """Why each variant that is out of the race is out."""
+    peaceful: bool
+    """False if other programs took the CPU, in which case a device would time it again."""
+
+
+async def race(
+    contents: Contents,
+    machine: Machine,
+    *,
+    objective: str,
+    budget_s: float | None,
+    notify: Notify,
+) -> Race:
+    """With no budget, every variant is timed on every number of threads."""
+    with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
+        packed = await pack(contents, "bench", [machine.platform], Path(folder), notify)
+        checks = _checks(packed, Path(folder))
+        loads, dropped = await _qualify(packed, machine, checks)
+        if not loads:
+            raise Rejected(Code.BAD_MODEL, _reasons(dropped))
+        stateful = bool(packed.interface and packed.interface["stateful"])
+        tuner = Tuner(
+            loads,
+            machine,
+            sample=checks[0]["sample"] if checks else None,
+            objective=objective,
+            max_workers=1 if stateful else machine.cpus,
+            budget_s=budget_s or _SWEEP_BUDGET_S,
+            exhaustive=budget_s is None,
+        )
+        findings = await tuner.run()
+    timings, dropped = tuple(findings.timings.values()), dropped | findings.failed
+    if not timings and findings.failed:
+        raise Rejected(Code.BAD_MODEL, _reasons(dropped))
+    if not timings:
+        raise Unavailable(
+            Code.TIMEOUT, f"nothing was timed in {tuner.budget_s:g} s: allow more with --seconds"
+        )
+    runnable = tuple(name for name in loads if name not in dropped)
+    choice, _ = Demand(runnable, timings, objective).best(machine.cpus)
+    return Race(timings, choice, dropped, findings.peaceful)
+
+
+def _checks(packed: Packed, scratch: Path) -> list[frames.Check]:
+    def path(file: File) -> str:
+        source = packed.cuttings.whole[file.sha256]
+        if isinstance(source, Path):
+            return str(source.absolute())
+        (scratch / file.sha256).write_bytes(source)
+        return str(scratch / file.sha256)
+
+    return [
+        frames.Check(
+            sample=path(sample.job),
+            label=sample.label,
+            reference=path(sample.reference) if sample.reference else None,
+            tolerance=sample.tolerance,
+        )
+        for sample in packed.release.samples
+    ]
+
+
+async def _qualify(
+    packed: Packed, machine: Machine, checks: list[frames.Check]
+) -> tuple[dict[str, frames.Load], dict[str, str]]:
+    """The variants that run here and answer as the first does, and why the others are out."""
+    dropped: dict[str, str] = {}
+    for variant in packed.release.variants:
+        why = variant.obstacle(machine.platform) or await _flaw(packed, variant.name, checks)
+        if why:
+            dropped[variant.name] = why
+    return {name: load for name, load in packed.loads.items() if name not in dropped}, dropped
+
+
+async def _flaw(packed: Packed, variant: str, checks: list[frames.Check]) -> str | None:
+    worker = None
+    try:
+        worker = await Worker.start(packed.loads[variant])
+        if packed.interface and (change := interface_change(packed.interface, worker.loaded)):
+            return f"clients would notice it: {change}"
+        for check in checks:
+            await worker.call(Kind.CHECK, check, timeout_s=_CHECK_TIMEOUT_S)
+    except ModeldropError as error:
+        return str(error)
+    finally:
+        if worker:
+            await worker.stop()
+    return None
+
+
+def _reasons(dropped: dict[str, str]) -> str:
+    return "\n".join(["no variant runs here:", *(f"{n}: {why}" for n, why in dropped.items())])

@@ -1,0 +1,1 @@
+"""`modeldrop demo`: a broker, a device and an operator on one machine."""
