@@ -70,6 +70,28 @@ def onnx_weights(path):
     return {each.name: numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
 
 
+def plain_library(folder):
+    """x @ w and relu(x), built as TVM's manual shows, as the file `model`. x is FP32 [n, 3]."""
+    import tvm
+    from tvm import relax
+
+    builder = relax.BlockBuilder()
+    x = relax.Var("x", relax.TensorType([tvm.tirx.Var("n", "int64"), 3], "float32"))
+    w = relax.Var("w", relax.TensorType([3, 2], "float32"))
+    with builder.function("main", [x, w]):
+        builder.emit_func_output([relax.op.matmul(x, w), relax.op.nn.relu(x)])
+    tvm.compile(builder.get(), "llvm").export_library(str(folder / "model.so"))
+    return (folder / "model.so").rename(folder / "model")
+
+
+def parameter_file(path, **weights):
+    import tvm
+
+    tensors = {name: tvm.runtime.tensor(np.float32(value)) for name, value in weights.items()}
+    path.write_bytes(tvm.runtime.save_param_dict(tensors))
+    return path
+
+
 def compiled(model, to, target="native"):
     """The path of `model` compiled for `to`. Tests share the file, so leave it unchanged."""
     digest = hashlib.sha256(Path(model).read_bytes()).hexdigest()[:16]

@@ -25,7 +25,7 @@ def test_an_int8_classifier_gives_litert_s_labels(compiled, corpus):
     built = compiled(corpus / "models" / "vww_int8.tflite")
     assert built.model.describe() == built.source.describe()
     (spec,), labels = built.signature.inputs, set()
-    for path in sorted(corpus.glob("*/*.jpg")):
+    for path in (corpus / "inputs" / name for name in ("grace_hopper.bmp", "parrot.jpg")):
         pixels = np.asarray(Image.open(path).convert("RGB").resize((96, 96)), np.int16)
         inputs = {spec.name: (pixels - 128).astype(np.int8)[None]}
         (expected,) = built.source.infer(inputs, built.signature.name).values()

@@ -11,32 +11,19 @@ from modeldrop.compiler.tvm import library
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes import base
 from modeldrop.runtimes.base import Source, TensorSpec
-from rigs import models
+from rigs import models, variants
 
 INPUTS = [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
 
 
 @pytest.fixture(scope="module")
 def plain(build, tmp_path_factory):
-    """x @ w and relu(x), built as TVM's manual shows, with two files of weights."""
-    import tvm
-    from tvm import relax
-
-    folder, builder = tmp_path_factory.mktemp("plain"), relax.BlockBuilder()
-    x = relax.Var("x", relax.TensorType([tvm.tirx.Var("n", "int64"), 3], "float32"))
-    w = relax.Var("w", relax.TensorType([3, 2], "float32"))
-    with builder.function("main", [x, w]):
-        builder.emit_func_output([relax.op.matmul(x, w), relax.op.nn.relu(x)])
-    tvm.compile(builder.get(), "llvm").export_library(str(folder / "model.so"))
-    (folder / "model.so").rename(folder / "model")
-    for file, name, value in (
-        ("ones", "w", np.ones((3, 2))),
-        ("twos", "w", np.full((3, 2), 2)),
-        ("misnamed", "v", np.ones((3, 2))),
-        ("misshapen", "w", np.ones((2, 2))),
-    ):
-        weights = {name: tvm.runtime.tensor(value.astype("float32"))}
-        (folder / file).write_bytes(tvm.runtime.save_param_dict(weights))
+    folder = tmp_path_factory.mktemp("plain")
+    variants.plain_library(folder)
+    variants.parameter_file(folder / "ones", w=np.ones((3, 2)))
+    variants.parameter_file(folder / "twos", w=np.full((3, 2), 2))
+    variants.parameter_file(folder / "misnamed", v=np.ones((3, 2)))
+    variants.parameter_file(folder / "misshapen", w=np.ones((2, 2)))
     return folder
 
 
