@@ -22,6 +22,7 @@ def linkers(monkeypatch):
         ("x86_64", "", HASWELL.replace("fma", ""), "x86-64-v2", 4),
         ("x86_64", "", "", "x86-64", 4),
         ("aarch64", "Cortex-A72", "fp asimd crc32", "cortex-a72", 4),
+        ("aarch64", "0xd03 + 0xd08", "fp asimd crc32", "cortex-a72", 4),
         ("aarch64", "Cortex-A76", "fp asimd", "generic", 4),
     ],
 )

@@ -16,14 +16,15 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()}
 _ARMV8 = ("asimd", "fp")
 _ARMV8_2 = (*_ARMV8, "asimddp", "asimdhp", "asimdrdm", "fphp")
+# Each with its part number in /proc/cpuinfo. Of a chip's two kinds of core, the big one is first.
 _ARM_CORES = {
-    "cortex-a53": _ARMV8,
-    "cortex-a57": _ARMV8,
-    "cortex-a72": _ARMV8,
-    "cortex-a73": _ARMV8,
-    "cortex-a55": _ARMV8_2,
-    "cortex-a76": _ARMV8_2,
-    "cortex-a78": _ARMV8_2,
+    "cortex-a78": ("0xd41", _ARMV8_2),
+    "cortex-a76": ("0xd0b", _ARMV8_2),
+    "cortex-a73": ("0xd09", _ARMV8),
+    "cortex-a72": ("0xd08", _ARMV8),
+    "cortex-a57": ("0xd07", _ARMV8),
+    "cortex-a55": ("0xd05", _ARMV8_2),
+    "cortex-a53": ("0xd03", _ARMV8),
 }
 BOARDS = {
     "rpi-zero2": "cortex-a53",
@@ -110,7 +111,7 @@ def resolve(name: str) -> Target:
         arch, features = this_cpu()
         target = _best(arch, features, "")
     elif cpu in _ARM_CORES:
-        target = replace(_target("aarch64", cpu, _ARM_CORES[cpu]), name=name)
+        target = replace(_target("aarch64", cpu, _ARM_CORES[cpu][1]), name=name)
     elif cpu in _X86_LEVELS:
         target = _target("x86_64", cpu, _X86_LEVELS[cpu])
     elif name == "aarch64":
@@ -132,8 +133,8 @@ def _best(arch: str, features: Collection[str], model: str) -> Target:
         level = next(cpu for cpu, needed in _X86_LEVELS.items() if set(needed) <= set(features))
         return _target(arch, level, _X86_LEVELS[level])
     if arch == "aarch64":
-        for cpu, needed in _ARM_CORES.items():
-            if cpu in model.lower() and set(needed) <= set(features):
+        for cpu, (part, needed) in _ARM_CORES.items():
+            if (part in model or cpu in model.lower()) and set(needed) <= set(features):
                 return _target(arch, cpu, needed)
         return Target(arch, arch, "generic", _ARMV8)
     raise Rejected(Code.COMPILE_FAILED, f"TVM runs on x86_64 and aarch64, not on {arch}")
