@@ -28,7 +28,7 @@ HIDDEN, STEPS, BATCH, RATE = 32, 4000, 64, 0.3
 
 def examples(count: int, sloppiness: float, seed: str) -> tuple[Array, Array]:
     chance, labels = random.Random(seed), np.arange(count) % 10
-    pictures = [np.asarray(digits.draw(label, chance, sloppiness)) for label in labels]
+    pictures = [np.asarray(digits.draw(int(label), chance, sloppiness)) for label in labels]
     return np.reshape(pictures, (count, -1)) / 255, labels
 
 

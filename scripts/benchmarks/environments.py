@@ -1,0 +1,25 @@
+"""The rivals' own environments, made when a section first needs one."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.rig import SCRIPTS
+
+HAS_TFLITE = sys.version_info < (3, 12)
+"""tflite-runtime has no wheel for a later Python."""
+HAS_MLSERVER = sys.version_info < (3, 13)
+"""MLServer refuses a later one."""
+_COMMANDS = {
+    "tflite": "tflite_environment",
+    "mlserver": "unpinned_environment .venv-mlserver -r scripts/mlserver.txt",
+}
+
+
+@functools.cache
+def python_for(rival: str) -> Path:
+    program = f"set -e; source ./environment.sh; {_COMMANDS[rival]}"
+    if subprocess.run(["bash", "-c", program], cwd=SCRIPTS).returncode:
+        raise SystemExit(f"cannot make the environment for {rival}")
+    return SCRIPTS.parent / f".venv-{rival}" / "bin" / "python"

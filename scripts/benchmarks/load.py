@@ -1,0 +1,128 @@
+"""The load generator: QoS 1 jobs to any contender, one at a time, in a window or at a set rate."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import paho.mqtt.client as paho
+
+from benchmarks.mqtt import QOS, QuickClient
+from benchmarks.timing import time_calls
+
+IN_FLIGHT = 16
+_LONG_S, _PATIENCE_S = 1.0, 60.0
+_HEAD_BYTES = 300
+
+
+class Job(NamedTuple):
+    device: str
+    model: str
+    payload: bytes
+
+
+class Answer(NamedTuple):
+    """Times are `time.perf_counter()`."""
+
+    sent: float
+    arrived: float
+    payload: bytes
+
+    def is_from(self, version: str) -> bool:
+        return f'"model_version":"{version}"'.encode() in self.payload[:_HEAD_BYTES]
+
+
+class Load:
+    """It runs in the caller's thread. A job that fails or is lost ends the benchmark."""
+
+    def __init__(self, port: int, check: Callable[[], None]) -> None:
+        """`check` is called during any long wait, and raises if the wait is hopeless."""
+        self._check = check
+        self.retained: dict[str, tuple[float, bytes]] = {}
+        """When each deployment and report last came, and what it said."""
+        self.on_answer: Callable[[Answer], None] = lambda answer: None
+        self._waiting: dict[str, float] = {}
+        self._numbers = itertools.count()
+        self._last = Answer(0, 0, b"")
+        self._client = QuickClient(port)
+        self._client.on_message = self._arrived
+        kinds, granted = ("results/#", "desired/+", "models/+", "health"), list[object]()
+        self._client.on_subscribe = lambda *reply: granted.append(reply)
+        self._client.subscribe([(f"modeldrop/devices/+/{kind}", QOS) for kind in kinds])
+        self.wait(lambda: granted, "the broker")
+
+    def wait(self, condition: Callable[[], object], what: str, step_s: float = 0.01) -> None:
+        began = time.perf_counter()
+        while not condition():
+            waited_s = time.perf_counter() - began
+            if waited_s > _LONG_S:
+                self._check()
+            if waited_s > _PATIENCE_S or self._client.loop(step_s):
+                raise SystemExit(f"gave up waiting for {what}")
+
+    def pause(self, seconds: float) -> None:
+        """Go on reading answers for that long."""
+        end = time.perf_counter() + seconds
+        while (left := end - time.perf_counter()) > 0:
+            self._client.loop(left)
+
+    def report(self, device: str, kind: str) -> dict[str, Any]:
+        _, payload = self.retained.get(f"modeldrop/devices/{device}/{kind}", (0, b""))
+        return dict(json.loads(payload or "{}"))
+
+    def send(self, job: Job, due: float | None = None) -> None:
+        tail = str(next(self._numbers))
+        self._waiting[tail] = due or time.perf_counter()
+        topic = f"modeldrop/devices/{job.device}/infer/{job.model}/{tail}"
+        self._client.publish(topic, job.payload, QOS)
+
+    def drain(self, down_to: int = 0) -> Answer:
+        """Wait until no more than that many jobs are unanswered. Return the latest answer."""
+        self.wait(lambda: len(self._waiting) <= down_to, "an answer", step_s=1.0)
+        return self._last
+
+    def ask(self, job: Job) -> Answer:
+        self.send(job)
+        return self.drain()
+
+    def round_trip_ms(self, job: Job, seconds: float) -> float:
+        return time_calls(lambda: self.ask(job), seconds).median_ms
+
+    def flood(self, job: Job, enough: Callable[[int], bool]) -> int:
+        """Keep the window full until `enough` of the count so far. Return the count."""
+        count = 0
+        while count < IN_FLIGHT or not enough(count):
+            self.drain(IN_FLIGHT - 1)
+            self.send(job)
+            count += 1
+        self.drain()
+        return count
+
+    def jobs_per_s(self, job: Job, seconds: float) -> float:
+        began = time.perf_counter()
+        count = self.flood(job, lambda _: time.perf_counter() - began > seconds)
+        return count / (time.perf_counter() - began)
+
+    def pace(self, job: Job, per_s: float, enough: Callable[[list[Answer]], bool]) -> list[Answer]:
+        """Send by the clock. A job's time runs from when it was due, so a stall counts in full."""
+        answers: list[Answer] = []
+        before, self.on_answer, due = self.on_answer, answers.append, time.perf_counter()
+        while not enough(answers):
+            self.send(job, due)
+            due += 1 / per_s
+            self.drain(10 * IN_FLIGHT + int(per_s))
+            self.pause(due - time.perf_counter())
+        self.drain()
+        self.on_answer = before
+        return answers
+
+    def _arrived(self, _client: Any, _data: Any, message: paho.MQTTMessage) -> None:
+        now, topic, payload = time.perf_counter(), message.topic, bytes(message.payload)
+        if "/results/" not in topic:
+            self.retained[topic] = now, payload
+        elif b'"error":' in payload[:_HEAD_BYTES]:
+            raise SystemExit(f"a job failed: {payload.decode(errors='replace')}")
+        elif sent := self._waiting.pop(topic.rpartition("/")[2], None):
+            self._last = Answer(sent, now, payload)
+            self.on_answer(self._last)
