@@ -6,6 +6,22 @@ from rigs.corpus import require_corpus
 from rigs.fleet import Fleet
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the fault tests at their full size")
+
+
+@pytest.fixture
+def scale(request):
+    """scale(quick, full) is the second under --full."""
+    return lambda quick, full: full if request.config.getoption("full") else quick
+
+
+@pytest.fixture
+def tally():
+    """Prints what a test counted, which scripts/faults shows."""
+    return lambda **counts: print(", ".join(f"{name}: {n}" for name, n in counts.items()))
+
+
 @pytest.fixture(scope="session")
 def corpus():
     return require_corpus()

@@ -30,8 +30,12 @@ class Device:
         self._rig.finish(self._process)
 
     def processes(self) -> list[psutil.Process]:
-        daemon = psutil.Process(self._process.pid)
-        return [daemon, *daemon.children()]
+        return [psutil.Process(pid) for pid in (self._process.pid, *self._workers())]
+
+    def _workers(self) -> list[int]:
+        """psutil would read all of /proc for this, which is too slow between two jobs."""
+        pid = self._process.pid
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
     def serving(self, model: str) -> dict[str, Any]:
         return self._rig.load.report(self.name, f"models/{model}").get("serving") or {}
@@ -41,12 +45,10 @@ class Device:
         basis = serving["tuning"]["basis"]
         return f"{serving['threads']} thread(s), {serving['workers']} worker(s), {basis}"
 
-    def begin_push(
-        self, path: Path, model: str, *options: object, wrapper: tuple[str, ...] = ()
-    ) -> subprocess.Popen[bytes]:
+    def begin_push(self, path: Path, model: str, *options: object) -> subprocess.Popen[bytes]:
         rig = self._rig
         where = ["--broker", rig.url, "--device", self.name, "--name", model]
-        command = [*wrapper, *MODELDROP, "push", path, *where, "--key", rig.key, *options]
+        command = [*MODELDROP, "push", path, *where, "--key", rig.key, *options]
         return rig.start("push", command)
 
     def push(self, path: Path, model: str, *options: object) -> None:
@@ -55,19 +57,19 @@ class Device:
         self.settle(model)
 
     def settle(self, model: str) -> None:
-        def tuned() -> bool:
-            return bool(self.serving(model).get("tuning", {}).get("basis") == "measured")
-
         self._rig.load.wait(
-            lambda: tuned() and self.has_no_spare_workers(),
+            lambda: self.is_tuned(model) and self.has_no_spare_workers(),
             f"{self.name} to time {model} in peace: is the machine idle?",
         )
+
+    def is_tuned(self, model: str) -> bool:
+        return bool(self.serving(model).get("tuning", {}).get("basis") == "measured")
 
     def has_no_spare_workers(self) -> bool:
         prefix = f"modeldrop/devices/{self.name}/models/"
         models = [t.removeprefix(prefix) for t in self._rig.load.retained if t.startswith(prefix)]
         planned = sum(self.serving(model).get("workers", 0) for model in models)
-        return bool(len(self.processes()) == 1 + planned)
+        return bool(len(self._workers()) == planned)
 
     def serve(self, specimen: Specimen, model: str | None = None) -> Job:
         """Push it, and check that the answer is LiteRT's."""

@@ -39,18 +39,25 @@ class Load:
     def __init__(self, port: int, check: Callable[[], None]) -> None:
         """`check` is called during any long wait, and raises if the wait is hopeless."""
         self._check = check
-        self.retained: dict[str, tuple[float, bytes]] = {}
-        """When each deployment and report last came, and what it said."""
-        self.on_answer: Callable[[Answer], None] = lambda answer: None
+        self.retained: dict[str, bytes] = {}
+        """The latest message on each topic, apart from results."""
+        self._on_answer: Callable[[Answer], None] | None = None
         self._waiting: dict[str, float] = {}
         self._numbers = itertools.count()
         self._last = Answer(0, 0, b"")
         self._client = QuickClient(port)
         self._client.on_message = self._arrived
-        kinds, granted = ("results/#", "desired/+", "models/+", "health"), list[object]()
+        for kind in ("results/#", "models/+", "health"):
+            self.subscribe(f"modeldrop/devices/+/{kind}")
+
+    def subscribe(self, topic: str) -> None:
+        granted: list[object] = []
         self._client.on_subscribe = lambda *reply: granted.append(reply)
-        self._client.subscribe([(f"modeldrop/devices/+/{kind}", QOS) for kind in kinds])
+        self._client.subscribe(topic, QOS)
         self.wait(lambda: granted, "the broker")
+
+    def retain(self, topic: str, payload: bytes) -> None:
+        self.wait(self._client.publish(topic, payload, QOS, retain=True).is_published, "the broker")
 
     def wait(self, condition: Callable[[], object], what: str, step_s: float = 0.01) -> None:
         began = time.perf_counter()
@@ -68,7 +75,7 @@ class Load:
             self._client.loop(left)
 
     def report(self, device: str, kind: str) -> dict[str, Any]:
-        _, payload = self.retained.get(f"modeldrop/devices/{device}/{kind}", (0, b""))
+        payload = self.retained.get(f"modeldrop/devices/{device}/{kind}")
         return dict(json.loads(payload or "{}"))
 
     def send(self, job: Job, due: float | None = None) -> None:
@@ -107,22 +114,23 @@ class Load:
     def pace(self, job: Job, per_s: float, enough: Callable[[list[Answer]], bool]) -> list[Answer]:
         """Send by the clock. A job's time runs from when it was due, so a stall counts in full."""
         answers: list[Answer] = []
-        before, self.on_answer, due = self.on_answer, answers.append, time.perf_counter()
+        self._on_answer, due = answers.append, time.perf_counter()
         while not enough(answers):
             self.send(job, due)
             due += 1 / per_s
             self.drain(10 * IN_FLIGHT + int(per_s))
             self.pause(due - time.perf_counter())
         self.drain()
-        self.on_answer = before
+        self._on_answer = None
         return answers
 
     def _arrived(self, _client: Any, _data: Any, message: paho.MQTTMessage) -> None:
         now, topic, payload = time.perf_counter(), message.topic, bytes(message.payload)
         if "/results/" not in topic:
-            self.retained[topic] = now, payload
+            self.retained[topic] = payload
         elif b'"error":' in payload[:_HEAD_BYTES]:
             raise SystemExit(f"a job failed: {payload.decode(errors='replace')}")
         elif sent := self._waiting.pop(topic.rpartition("/")[2], None):
             self._last = Answer(sent, now, payload)
-            self.on_answer(self._last)
+            if self._on_answer:
+                self._on_answer(self._last)

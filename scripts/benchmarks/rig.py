@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.load import Load
 from benchmarks.mqtt import HOST
 from benchmarks.report import Report
-from benchmarks.specimens import Specimen, apart, examine
+from benchmarks.specimens import Specimen, apart, examine, retrain
 
 SCRIPTS = Path(__file__).resolve().parents[1]
 MODELDROP = (sys.executable, "-P", "-m", "modeldrop")
@@ -108,6 +108,12 @@ class Rig:
     def specimens(self, *defaults: str) -> Iterator[Specimen]:
         """Those that `--model` names, or else the section's own."""
         return map(self.specimen, self.options.models or defaults)
+
+    def versions(self, specimen: Specimen, count: int, least_bytes: int = 0) -> list[Path]:
+        """Each file's stem will do as its version."""
+        paths = [self.folder / f"{self.name('v')}.tflite" for _ in range(count)]
+        apart(retrain, specimen.path, paths, least_bytes)
+        return paths
 
     def corpus_file(self, name: str) -> Path:
         if not (path := self.options.corpus / name).is_file():

@@ -65,6 +65,9 @@ class Mosquitto:
             self.process.send_signal(how)
         self.process.wait()
 
+    def reload(self):
+        self.process.send_signal(signal.SIGHUP)
+
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
@@ -75,7 +78,7 @@ class Mosquitto:
 class Wire:
     """Any MQTT client: it shares no code with modeldrop."""
 
-    def __init__(self, port, v5=True, login=None):
+    def __init__(self, port, v5=True, login=None, persistent=False):
         self.messages = []
         self._acked = set()
         self.client = paho.Client(
@@ -92,8 +95,13 @@ class Wire:
         self.client.on_subscribe = lambda _c, _u, mid, *_: self._acked.add(mid)
         wishes = Properties(PacketTypes.CONNECT)
         wishes.ReceiveMaximum = 65535
+        if persistent:
+            wishes.SessionExpiryInterval = 3600
+        self.client.reconnect_delay_set(0.1, 0.5)
+        self.client.on_socket_open = lambda _c, _u, opened: opened.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+        )
         self.client.connect("127.0.0.1", port, properties=wishes if v5 else None)
-        self.client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.client.loop_start()
         assert connected.wait(30)
 

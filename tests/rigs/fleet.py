@@ -113,7 +113,8 @@ class Fleet:
         self.daemons, self.said = [], {}
         self.wire = Wire(broker.port)
         self._listen()
-        self.wire.client.on_connect = lambda *_: self._listen(wait=False)
+        self._joined_pid = None
+        self.wire.client.on_connect = self._reconnected
 
     def close(self):
         """A daemon that logged a traceback fails the test, whatever else the test saw."""
@@ -150,8 +151,16 @@ class Fleet:
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
+    def rejoin(self):
+        """Wait until `wire` is back, after a restart of the broker."""
+        until(lambda: self._joined_pid == self.broker.process.pid)
+
     def latest(self, topic):
         return json.loads(self.said.get(f"modeldrop/{topic}") or "{}")
+
+    def _reconnected(self, *_):
+        self._listen(wait=False)
+        self._joined_pid = self.broker.process.pid
 
     def _listen(self, wait=True):
         def remember(_client, _data, message):

@@ -1,5 +1,8 @@
 """Generated kernels against ONNX Runtime and LiteRT, on layers chosen to be awkward."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -21,6 +24,7 @@ def test_windows_are_right_at_every_vector_width(compiled, net, target):
         pytest.skip(f"this CPU cannot run {target}")
     x = net.input("x", [2, 5, 9, 29])
     wide = net.conv(x, 5, 37, (1, 1))
+    rounded_up = {"strides": [2, 2], "ceil_mode": 1}
     library = compiled(
         net.save(
             net.conv(x, 5, 1, (3, 3), pads=[1, 1, 1, 1]),
@@ -28,12 +32,12 @@ def test_windows_are_right_at_every_vector_width(compiled, net, target):
             net.conv(x, 5, 6, (3, 3), pads=[5, 14, 5, 14], dilations=[5, 14]),
             net.conv(wide, 37, 70, (3, 1), strides=[3, 5]),
             net.conv(wide, 37, 37, (3, 5), group=37, pads=[0, 2, 1, 1], strides=[1, 2]),
-            net.op("MaxPool", wide, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1),
+            net.op("MaxPool", wide, kernel_shape=[3, 2], pads=[1, 0, 1, 0], **rounded_up),
             net.op("AveragePool", wide, kernel_shape=[3, 3], strides=[2, 4], pads=[1, 1, 1, 1]),
             net.op("GlobalAveragePool", wide),
         ),
         target,
-    )  # fmt: skip
+    )
     library.assert_agrees()
     assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 9
 
@@ -67,32 +71,107 @@ def test_a_value_that_is_needed_elsewhere_ends_the_chain(compiled, net):
     library.assert_agrees()
 
 
-def test_the_fused_sigmoid_holds_over_the_whole_range(compiled, net):
-    x = net.op("MatMul", net.input("x", [4001, 1]), net.constant([[1, -1]]))
-    library = compiled(net.save(net.op("Sigmoid", x)))
-    values = np.linspace(-200, 200, 4001, dtype=np.float32)[:, None]
-    (actual,) = library.model.infer({"x": values}, "").values()
-    exact = 1 / (1 + np.exp(-values.astype(np.float64) * [1, -1]))
-    assert operators(library) == [("matmul", "sigmoid")]
-    np.testing.assert_allclose(actual, exact, rtol=1e-6, atol=1e-37)
+@pytest.mark.parametrize("fused", [True, False])
+def test_exp_and_its_kin_hold_over_the_whole_range(compiled, net, fused):
+    sizes = np.geomspace(1e-6, 200, 2000)
+    values = np.float32([*-sizes, *sizes, 0, np.inf, -np.inf, np.nan])[:, None]
+    exact = {
+        "Exp": np.exp,
+        "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "Tanh": np.tanh,
+        "Erf": np.vectorize(math.erf),
+    }
+    x, outputs = net.input("x", [4004, 1]), []
+    for index, name in enumerate(exact):
+        # Each has weights of its own, or the products would be one that no chain could take.
+        wide = net.op("MatMul", x, net.constant(np.ones((1, index + 1)))) if fused else x
+        outputs.append(net.op(name, wide))
+    library = compiled(net.save(*outputs))
+    assert [len(names) for names in operators(library)] == [1 + fused] * 4
+    assert not re.search(rb"\0(exp|tanh|erf)f\0", library.path.read_bytes())
+    answers = library.model.infer({"x": values}, "").values()
+    for (name, function), actual in zip(exact.items(), answers, strict=True):
+        with np.errstate(over="ignore"):
+            expected = np.float32(function(values.astype(np.float64)))
+        np.testing.assert_allclose(actual[:, :1], expected, rtol=2e-6, atol=1e-37, err_msg=name)
 
 
-def test_layers_with_no_rule_of_their_own_are_still_right(compiled, net):
-    x = net.input("x", [1, 8, 12, 16])
-    rows = net.op("Reshape", x, net.constant([8, 12, 16], "int64"))
-    scores = net.op("Softmax", net.op("MatMul", rows, net.op("Transpose", rows, perm=[0, 2, 1])))
+def test_groups_signals_and_products_of_two_inputs_get_tiles(compiled, net):
+    x, signal = net.input("x", [2, 6, 5, 7]), net.input("signal", [2, 6, 23])
     library = compiled(
         net.save(
-            net.conv(x, 8, 12, (3, 3), group=2, pads=[1, 1, 1, 1]),
-            net.conv(x, 8, 16, (3, 3), group=8),
-            net.conv(rows, 12, 5, (3,), pads=[2, 0], strides=[2]),
-            net.op("ConvTranspose", x, net.weights(8, 4, 2, 2), strides=[2, 2]),
-            net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
-            net.op("Resize", x, "", net.constant([1, 1, 2, 2]), mode="nearest"),
-            net.op("Concat", net.op("MatMul", scores, rows), rows, axis=1),
+            net.conv(x, 6, 15, (3, 3), group=3, pads=[1, 1, 1, 1]),
+            net.conv(x, 6, 80, (1, 1), group=2),
+            *(net.conv(x, 6, 6 * copies, (3, 2), group=6) for copies in (2, 3, 4)),
+            net.conv(signal, 6, 5, (3,), pads=[2, 0], strides=[2]),
+            net.op("MaxPool", signal, kernel_shape=[3], strides=[2], pads=[1, 0]),
+            net.op("AveragePool", signal, kernel_shape=[4], strides=[3], pads=[1, 2]),
+            net.op("MatMul", x, net.input("other", [2, 6, 7, 19])),
         )
     )
     library.assert_agrees()
+    assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 9
+
+
+def test_transposed_convolutions_get_tiles(compiled, net):
+    x = net.conv(net.input("x", [2, 3, 5, 4]), 3, 6, (1, 1))
+    library = compiled(
+        net.save(
+            net.op("ConvTranspose", x, net.weights(6, 4, 2, 2), strides=[2, 2]),
+            net.op("ConvTranspose", x, net.weights(6, 5, 3, 4), strides=[2, 3], pads=[1, 2, 0, 1]),
+            net.op("ConvTranspose", x, net.weights(6, 2, 4, 1), strides=[2, 2], group=3),
+            net.op("ConvTranspose", x, net.weights(6, 3, 2, 3), strides=[2, 3], output_padding=[1, 2]),
+        )
+    )
+    library.assert_agrees()
+    assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 5
+
+
+def test_activations_from_pytorch_need_no_transposes_between_layers(compiled, net):
+    x = net.conv(net.input("x", [1, 3, 6, 7]), 3, 8, (1, 1))
+    x = net.conv(net.op("Clip", x, net.constant(-0.2), net.constant(0.3)), 8, 8, (1, 1))
+    x = net.conv(net.op("HardSwish", x), 8, 8, (1, 1))
+    x = net.conv(net.op("PRelu", x, net.weights(8, 1, 1)), 8, 8, (1, 1))
+    library = compiled(net.save(net.op("Clip", x, "", net.constant(0.1))))
+    assert [names[0] for names in operators(library)] == ["transpose", *["conv2d"] * 4, "transpose"]
+    library.assert_agrees()
+
+
+def test_a_chain_goes_on_through_a_reshape_that_keeps_the_channels(compiled, net):
+    x = net.op("Add", net.op("MatMul", net.input("x", [6, 5]), net.weights(5, 9)), net.weights(6, 1))
+    x = net.op("Reshape", x, net.constant([2, 3, 9], "int64"))
+    library = compiled(net.save(net.op("Mul", x, net.weights(3, 1))))
+    assert operators(library) == [("matmul", "add", "multiply")]
+    library.assert_agrees()
+
+
+def test_layers_with_no_rule_of_their_own_are_still_right(compiled, net):
+    x = net.conv(net.input("x", [1, 3, 4, 64]), 3, 8, (1, 1))
+    library = compiled(
+        net.save(
+            net.op("Softmax", x),
+            net.op("LayerNormalization", x, net.weights(64), net.weights(64)),
+            net.op("ReduceMax", x, axes=[2, 3]),
+            net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
+            net.op("Resize", x, "", net.constant([1, 1, 2, 2]), mode="nearest"),
+            net.op("Concat", net.op("Exp", x), x, axis=1),
+            net.op("ConvTranspose", x, net.weights(8, 2, 2, 2), dilations=[2, 3]),
+        )
+    )
+    library.assert_agrees()
+
+
+def test_tflite_options_that_the_front_end_overlooks_are_kept(compiled, tmp_path):
+    random, model = np.random.default_rng(0), models.Model()
+    graph, size = model.graph(), [1, 6, 8, 2]
+    x = graph.input("x", [1, 3, 4, 5])
+    operands = [graph.constant(size, "int32"), graph.constant(random.normal(size=(2, 3, 3, 5))), x]
+    options = {"strideH": 2, "strideW": 2, "fusedActivationFunction": 1}
+    graph.op("TRANSPOSE_CONV", operands, [graph.output("up", size)], "TransposeConvOptions", **options)
+    graph.op("GELU", [x], [graph.output("gelu", [1, 3, 4, 5])], "GeluOptions", approximate=True)
+    slopes = graph.constant(random.normal(size=(1, 1, 5)))
+    graph.op("PRELU", [x, slopes], [graph.output("prelu", [1, 3, 4, 5])])
+    compiled(model.save(tmp_path / "model.tflite")).assert_agrees()
 
 
 def test_tflite_padding_costs_no_kernel_and_dense_flattens_its_input(compiled, tmp_path):

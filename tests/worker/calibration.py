@@ -13,6 +13,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 from modeldrop.fleet.recipes import prepare
 from modeldrop.fleet.samples import make_samples
 from modeldrop.protocol.errors import Rejected
@@ -34,6 +36,14 @@ REAL = {
 }
 
 
+def wake_word(folder):
+    """A stateful model's real sample: a clip, as the steps of a sequence."""
+    steps = np.load(CORPUS / "inputs/wake_features.npz")["okay_nabu_2"].reshape(-1, 3, 40)
+    job = {"inputs": [{"datatype": "FP32", "data": steps.tolist()}]}
+    (folder / "clip.json").write_text(json.dumps(job | {"parameters": {"sequence_id": 1}}))
+    return folder / "clip.json"
+
+
 def refusals(load, python, samples, folder):
     with RunningWorker(load, python) as worker:
         return [worker.refusal(sample, folder) for sample in samples]
@@ -46,6 +56,8 @@ def calibrate(model, pythons, folder, counts):
     load = load_of(model, ready.recipe, ready.labels and folder / "labels")
     made = asyncio.run(make_samples(load, []))
     given = [(CORPUS / "inputs" / name, None) for name in files]
+    if "okay_nabu" in model.name:
+        given = [(wake_word(folder), None)]
     real = asyncio.run(make_samples(load, given)).samples if given else []
     samples = made.samples + real
     allowed = [[o.get("distance") for o in s.tolerance["outputs"].values()] for s in samples]

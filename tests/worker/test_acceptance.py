@@ -1,4 +1,5 @@
 import asyncio
+import json
 import time
 
 import numpy as np
@@ -48,6 +49,26 @@ def test_demanded_label_must_be_the_answer_at_push_and_on_the_device(start, tmp_
     ).samples
     assert start(model, {}, ["cat", "dog"]).refusal(sample, tmp_path) is None
     assert "should be Cat" in start(model, {}, ["dog", "cat"]).refusal(sample, tmp_path)
+
+
+def test_sample_that_is_a_sequence_runs_its_items_as_steps(start, tmp_path):
+    model, steps = models.accumulator(tmp_path / "m"), np.float32([[1], [2], [3]])
+    (tmp_path / "job").write_bytes(encode(request({"sequence_id": 7}, x=steps)))
+    (sample,) = samples_of(model, [(tmp_path / "job", None)]).samples
+    assert json.loads(sample.reference)["outputs"] == {"y": [1, 3, 6]}
+    busy = start(model, max_sequences=1)
+    busy.outputs([10], {"sequence_id": "7", "sequence_start": "true"})
+    assert busy.refusal(sample, tmp_path) is None
+    assert busy.outputs([10], {"sequence_id": "7"})["y"].item() == 20
+
+
+def test_seeds_back_up_a_sample_that_healthy_kernels_disagree_on(corpus):
+    given = [(corpus / "inputs/parrot.jpg", None)]
+    recipe = {"picture": {"mean": 0, "std": 1}}
+    made = samples_of(corpus / "models/resnet8_int8.tflite", given, recipe)
+    # How far the kernels are apart depends on this CPU.
+    unstable = made.samples[0].reference is None
+    assert (len(made.samples), len(made.notes)) == ((4, 1) if unstable else (1, 0))
 
 
 def agrees(serving, shadow, payload):

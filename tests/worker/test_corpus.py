@@ -28,10 +28,10 @@ except ImportError:
 for line in sys.stdin:
     model, inputs, outputs = line.strip().split("\\t")
     interpreter, given = Interpreter(model, num_threads=1), dict(np.load(inputs))
+    interpreter.allocate_tensors()
     if signatures := interpreter.get_signature_list():
         got = interpreter.get_signature_runner(next(iter(signatures)))(**given)
     else:
-        interpreter.allocate_tensors()
         for tensor in interpreter.get_input_details():
             interpreter.set_tensor(tensor["index"], given[tensor["name"]])
         interpreter.invoke()

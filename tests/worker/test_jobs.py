@@ -154,8 +154,9 @@ def test_job_past_either_deadline_is_not_run(affine):
     assert affine.result(job() | {"parameters": {"timeout": 600e6}}, deadline=then + 600)["outputs"]
 
 
-def test_nan_and_infinity_are_null_in_json(affine):
-    result = affine.result(np.array([np.nan, np.inf, -np.inf, 0], np.float32))
+def test_nan_and_infinity_are_null_in_json(start, tmp_path):
+    worker = start(models.identity(tmp_path / "m", [1, 4]))
+    result = worker.result(np.array([np.nan, np.inf, -np.inf, 1], np.float32))
     assert result["outputs"][0]["data"] == [None, None, None, 1]
 
 

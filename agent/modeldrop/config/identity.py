@@ -5,14 +5,44 @@ import hashlib
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.schema import Name, Versioned
 
-def default_device_id(root: Path = Path("/")) -> str:
-    """The host name and a digest of the hardware: boards flashed from one image share the rest."""
-    host = re.sub(r"[^A-Za-z0-9-]+", "-", socket.gethostname().partition(".")[0]).strip("-")
-    return f"{host[:40] or 'device'}-{hashlib.sha256(next(_marks(root), b'')).hexdigest()[:8]}"
+IDENTITY_FILE = "identity.json"
+_SERIALS = ("sys/firmware/devicetree/base/serial-number", "sys/devices/soc0/serial_number")
+
+
+class DeviceIdentity(Versioned):
+    device: Name
+    marks: dict[str, tuple[str, ...]]
+    """Digests of what tells this board from others, by kind."""
+
+
+def identify(state_dir: Path, root: Path = Path("/")) -> DeviceIdentity:
+    """The host name and a digest of the hardware: boards flashed from one image share the rest.
+
+    A name that is stored for this board stays, whatever becomes of its host name and network
+    cards. One that came along with an image does not.
+    """
+    marks, stored = _marks(root), stored_identity(state_dir)
+    if stored:
+        kind = next((kind for kind in marks if kind in stored.marks), None)
+        if kind is None or set(marks[kind]) & set(stored.marks[kind]):
+            return DeviceIdentity(device=stored.device, marks=marks | stored.marks)
+    # DHCP may change the kernel's host name, but not the file.
+    host = _read(root / "etc/hostname").decode(errors="replace") or socket.gethostname()
+    host = re.sub(r"[^A-Za-z0-9]+", "-", host.partition(".")[0])[:40].strip("-") or "device"
+    best = next(iter(marks.values()), ())
+    return DeviceIdentity(device=f"{host}-{_digest(''.join(best).encode())[:8]}", marks=marks)
+
+
+def stored_identity(state_dir: Path) -> DeviceIdentity | None:
+    with contextlib.suppress(OSError, Rejected):
+        return DeviceIdentity.decode((state_dir / IDENTITY_FILE).read_bytes())
+    return None
 
 
 def default_state_dir() -> Path:
@@ -21,16 +51,28 @@ def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "modeldrop"
 
 
-def _marks(root: Path) -> Iterator[bytes]:
-    burnt_in = [
-        card / "address"
-        for card in sorted((root / "sys/class/net").glob("*"))
-        if (card / "device").exists() and _read(card / "addr_assign_type") == b"0"
+def _marks(root: Path) -> dict[str, tuple[str, ...]]:
+    """The most telling kind first. Only what any user may read, so that all agree on the name."""
+    cards = [
+        card
+        for card in root.glob("sys/class/net/*")
+        if (card / "device").exists() and _read(card / "addr_assign_type") == b"0"  # burnt in
     ]
-    serial = root / "sys/firmware/devicetree/base/serial-number"
-    for path in (serial, *burnt_in, root / "etc/machine-id"):
-        if (mark := _read(path)).strip(b"0:"):
-            yield mark
+    places: dict[str, Iterable[Path]] = {
+        "serial": (root / path for path in _SERIALS),
+        "network": (card / "address" for card in cards),
+        "storage": root.glob("sys/block/mmcblk*/device/cid"),
+        "machine": [root / "etc/machine-id"],
+    }
+    found = {
+        kind: sorted({_digest(mark) for mark in map(_read, paths) if mark.strip(b"0:")})
+        for kind, paths in places.items()
+    }
+    return {kind: tuple(digests) for kind, digests in found.items() if digests}
+
+
+def _digest(mark: bytes) -> str:
+    return hashlib.sha256(b"modeldrop " + mark).hexdigest()[:16]
 
 
 def _read(path: Path) -> bytes:

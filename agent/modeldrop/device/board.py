@@ -42,11 +42,10 @@ def _throttling(root: Path) -> tuple[str, ...] | None:
         with contextlib.suppress(ValueError):
             bits = int(read_line(path), 16)
             now = [name for bit, name in enumerate(_PI_FLAGS) if bits >> bit & 1]
-            past = [
-                f"{name}_since_boot" for bit, name in enumerate(_PI_FLAGS, 16) if bits >> bit & 1
-            ]
+            # Not "since boot": the kernel's own monitor has the firmware clear these bits.
+            past = [f"{name}_occurred" for bit, name in enumerate(_PI_FLAGS, 16) if bits >> bit & 1]
             return (*now, *past)
     for monitor in root.glob("sys/class/hwmon/hwmon*"):
         if read_line(monitor / "name") == "rpi_volt":
-            return ("under_voltage",) if read_line(monitor / "in0_lcrit_alarm") == "1" else ()
+            return {"0": (), "1": ("under_voltage",)}.get(read_line(monitor / "in0_lcrit_alarm"))
     return None

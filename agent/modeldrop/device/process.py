@@ -1,49 +1,52 @@
-"""The daemon as a process: its log, its signals and its state folder."""
+"""The daemon as a process: its log, its signals, its name and its state folder."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from modeldrop import __version__
-from modeldrop.config.identity import default_device_id, default_state_dir
+from modeldrop.config.identity import IDENTITY_FILE, default_state_dir, identify, stored_identity
 from modeldrop.config.settings import Config
 from modeldrop.device.daemon import Daemon, trusted_keys
+from modeldrop.device.disk import write_durably
+from modeldrop.device.journal import start_logging
 from modeldrop.device.store import claim_folder
-from modeldrop.protocol.errors import ModeldropError
-from modeldrop.protocol.text import printable
+from modeldrop.device.systemd import Notifier, with_credentials
+from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.transport.dialling import check_credentials
 
 log = logging.getLogger(__name__)
 
 
-class _OneLine(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
 def serve(read_config: Callable[[], Config]) -> int:
     """Run until SIGTERM or SIGINT, and return the exit status. SIGHUP reads the config again."""
-    config = read_config()
-    trusted_keys(config)
-    check_credentials(config)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("modeldrop").setLevel(config.log_level.upper())
-    return asyncio.run(_serve(config, read_config))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # The watchdog ends us with SIGABRT, and the log then shows where each thread was.
+    faulthandler.enable()
+    to_journal = start_logging()
+    try:
+        config = with_credentials(read_config())
+        trusted_keys(config)
+        check_credentials(config)
+        logging.getLogger("modeldrop").setLevel(config.log_level.upper())
+        return asyncio.run(_serve(config, lambda: with_credentials(read_config())))
+    except ModeldropError as error:
+        if not to_journal:
+            raise
+        log.error("cannot start: %s", error, extra={"code": error.code})
+        return 1
 
 
 async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
     loop, status = asyncio.get_running_loop(), 0
     loop.set_default_executor(ThreadPoolExecutor(8))
-    device, state_dir = (
-        config.device or default_device_id(),
-        config.state_dir or default_state_dir(),
-    )
+    state_dir = config.state_dir or default_state_dir()
 
     def reload() -> None:
         try:
@@ -59,13 +62,31 @@ async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
         daemon.stopping.set()
 
     with claim_folder(state_dir) as stored:
+        device = config.device or _own_name(state_dir)
         daemon = Daemon(config, device, state_dir, stored)
         log.info("modeldrop %s is device %s, with its state in %s", __version__, device, state_dir)
+        notifier = Notifier.if_supervised(daemon)
         loop.set_exception_handler(bug)
-        loop.add_signal_handler(signal.SIGHUP, reload)
+        loop.add_signal_handler(
+            signal.SIGHUP, lambda: notifier.reload(reload) if notifier else reload()
+        )
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, daemon.stopping.set)
         # All that exists now lives for ever; a full collection need not walk it between jobs.
         gc.freeze()
-        await daemon.run()
+        async with asyncio.TaskGroup() as group:
+            notifying = group.create_task(notifier.run()) if notifier else None
+            await daemon.run()
+            if notifying:
+                notifying.cancel()
     return status
+
+
+def _own_name(state_dir: Path) -> str:
+    identity, path = identify(state_dir), state_dir / IDENTITY_FILE
+    if identity != stored_identity(state_dir):
+        try:
+            write_durably(path, identity.encode(), path.with_suffix(".new"))
+        except OSError as error:
+            log.warning("cannot store the name: %s", error, extra={"code": Code.DISK_ERROR})
+    return identity.device

@@ -1,5 +1,6 @@
 """Makes a release's acceptance samples, by running its model on the operator's machine."""
 
+import contextlib
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ class Samples:
 
 async def make_samples(load: frames.Load, given: Sequence[tuple[Path, str | None]]) -> Samples:
     """`given` holds job files, each with the label that it demands. With none, seeds stand in.
+    They also back up a file whose outputs are too unstable to compare.
 
     Raises if the model does not load, does not fit its recipe and labels, or fails a sample.
     """
@@ -48,6 +50,9 @@ async def make_samples(load: frames.Load, given: Sequence[tuple[Path, str | None
             scratch = Path(folder, "sample")
             if given:
                 samples = [await _given(worker, scratch, *sample, notes) for sample in given]
+                if any(sample.reference is None for sample in samples):
+                    with contextlib.suppress(ModeldropError):
+                        samples += await _seeded(worker, scratch, [])
             else:
                 samples = await _seeded(worker, scratch, notes)
     finally:

@@ -1,15 +1,16 @@
 """DSSE envelopes signed with Ed25519. The bytes are verified first, and parsed after."""
 
 import base64
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from pydantic import Base64Bytes, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from modeldrop.protocol.deployment import Claim, Deployment, Lease
 from modeldrop.protocol.errors import Code, Rejected
@@ -34,14 +35,29 @@ TrustedKeys = Mapping[str, TrustedKey]
 """By key id."""
 
 
+def _from_base64(text: Any) -> bytes:
+    """DSSE allows either alphabet."""
+    if not isinstance(text, str | bytes):
+        raise ValueError("expected base64")
+    return base64.b64decode(text, b"-_", validate=True)
+
+
+_Base64 = Annotated[
+    bytes,
+    BeforeValidator(_from_base64),
+    PlainSerializer(lambda data: base64.b64encode(data).decode(), return_type=str),
+]
+
+
 class Signature(Schema):
     keyid: str = ""
-    sig: Base64Bytes
+    """Only a hint, which other DSSE signers make in their own ways or leave out."""
+    sig: _Base64
 
 
 class Envelope(Schema):
     payload_type: str = Field(alias="payloadType")
-    payload: Base64Bytes
+    payload: _Base64
     signatures: Annotated[tuple[Signature, ...], Field(max_length=8)] = ()
 
 
@@ -113,21 +129,17 @@ def _open(envelope: bytes, kind: str) -> Envelope:
 def _signers(envelope: Envelope, keys: TrustedKeys) -> list[str]:
     if not envelope.signatures:
         raise Rejected(Code.UNSIGNED, "the envelope has no signature")
-    known = [signature for signature in envelope.signatures if signature.keyid in keys]
-    if not known:
-        raise Rejected(
-            Code.UNTRUSTED_KEY,
-            f"it is signed by key {envelope.signatures[0].keyid[:16]!r}, which is not trusted here",
-        )
-    signers = []
-    for signature in known:
-        try:
-            keys[signature.keyid].public.verify(
-                signature.sig, _signed_bytes(envelope.payload_type, envelope.payload)
-            )
-        except InvalidSignature:
-            continue
-        signers.append(signature.keyid)
-    if not signers:
-        raise Rejected(Code.BAD_SIGNATURE, f"the signature is not that of key {known[0].keyid}")
-    return signers
+    signers, message = [], _signed_bytes(envelope.payload_type, envelope.payload)
+    for signature in envelope.signatures:
+        for name in [signature.keyid] if signature.keyid in keys else keys:
+            with contextlib.suppress(InvalidSignature):
+                keys[name].public.verify(signature.sig, message)
+                signers.append(name)
+    if signers:
+        return signers
+    if named := next((s.keyid for s in envelope.signatures if s.keyid in keys), None):
+        raise Rejected(Code.BAD_SIGNATURE, f"the signature is not that of key {named}")
+    raise Rejected(
+        Code.UNTRUSTED_KEY,
+        f"it is signed by key {envelope.signatures[0].keyid[:16]!r}, which is not trusted here",
+    )

@@ -55,6 +55,7 @@ class LiteRTModel:
         self._api = _import_interpreter()
         self._path, self._threads, self._kernels = path, threads, kernels
         self._traits = _read_traits(path)
+        self._complaints = ""
         try:
             self._open()
             signatures = tuple(
@@ -80,7 +81,11 @@ class LiteRTModel:
         native = self._native
         try:
             for name, index in input_indexes.items():
-                native.SetTensor(index, inputs[name], subgraph)
+                if (array := inputs[name]).dtype.char == "H":
+                    # tflite-runtime 2.14 runs UINT16, but its SetTensor does not know the type.
+                    native.tensor(native, index, subgraph)[...] = array
+                else:
+                    native.SetTensor(index, array, subgraph)
             native.Invoke(subgraph)
             return {name: native.GetTensor(i, subgraph) for name, i in output_indexes.items()}
         except (ValueError, RuntimeError) as error:
@@ -109,6 +114,8 @@ class LiteRTModel:
             experimental_op_resolver_type=self._api.OpResolverType[self._kernels],
         )
         native = self._native = self._interpreter._interpreter
+        # tflite-runtime brings in XNNPACK only here, and not when one subgraph is allocated.
+        self._interpreter.allocate_tensors()
         self._graphs: dict[str, _Graph] = {}
         declared = native.GetSignatureDefs()
         for name in sorted(declared, key=lambda name: name != "serving_default"):

@@ -50,8 +50,10 @@ class Control(paho.Client):
         """Blocks until the socket is open. Secrets are read each time, so they can be renewed."""
         config, endpoint = self._config, self._identity.endpoint
         if config.username is not None:
-            password = config.password_file and read_secret(config.password_file, "the password")
-            self.username_pw_set(config.username, password)
+            file = config.password_file
+            self.username_pw_set(
+                config.username, read_secret(file, "the password") if file else None
+            )
         if endpoint.scheme in ("mqtts", "wss"):
             self.tls_set_context(tls_context(config))
         self.ws_set_options(endpoint.path)
@@ -83,7 +85,7 @@ class Control(paho.Client):
         data, self._unread = self._unread[:bufsize], self._unread[bufsize:]
         return data
 
-    def _sock_send(self, buf: bytes) -> int:
+    def _sock_send(self, buf: bytes | bytearray) -> int:
         self.written.append(bytes(buf))
         return len(buf)
 
@@ -98,25 +100,41 @@ def check_credentials(config: Config) -> None:
     """Fail now for a file that every connection would fail for."""
     if config.password_file:
         read_secret(config.password_file, "the password")
-    if config.ca_file or config.cert_file:
+    if setting := next((n for n in ("ca_file", "cert_file", "alpn") if getattr(config, n)), None):
         tls_context(config)
         urls = filter(None, (config.broker, config.update_broker))
         if not any(Endpoint.parse(url).scheme in ("mqtts", "wss") for url in urls):
             raise Rejected(
-                Code.BAD_CONFIG,
-                "a certificate is set, but the broker's URL is not mqtts:// or wss://",
+                Code.BAD_CONFIG, f"{setting} is set, but the broker's URL is not mqtts:// or wss://"
             )
 
 
 def tls_context(config: Config) -> ssl.SSLContext:
-    reading = config.ca_file
+    """With `ca_file`, the system's authorities are not trusted."""
     try:
         context = ssl.create_default_context(cafile=config.ca_file)
-        if reading := config.cert_file:
-            # An empty password keeps OpenSSL from asking for one on the terminal.
-            context.load_cert_chain(reading, config.cert_key_file, password="")
     except OSError as error:
-        raise Rejected(Code.BAD_CONFIG, f"cannot load the certificate {reading}: {error}") from None
+        raise _unloadable(f"ca_file {config.ca_file}", error) from None
+    if config.cert_file:
+        files = f"cert_file {config.cert_file} with the key in "
+        files += str(config.cert_key_file or "the same file (cert_key_file names another)")
+
+        def refuse() -> str:
+            # OpenSSL would ask on the terminal, which a daemon lacks.
+            raise Rejected(Code.BAD_CONFIG, f"cannot load {files}: remove the key's passphrase")
+
+        try:
+            context.load_cert_chain(config.cert_file, config.cert_key_file, refuse)
+        except OSError as error:
+            raise _unloadable(files, error) from None
     if config.alpn:
         context.set_alpn_protocols([config.alpn])
     return context
+
+
+def _unloadable(files: str, error: OSError) -> Rejected:
+    why = error.strerror
+    if isinstance(error, ssl.SSLError):
+        mismatch = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+        why = "the key is not the certificate's" if mismatch else "it is not in PEM form"
+    return Rejected(Code.BAD_CONFIG, f"cannot load {files}: {why}")

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from modeldrop.protocol.errors import ModeldropError
-from modeldrop.worker import frames
+from modeldrop.worker import confinement, frames
 from modeldrop.worker.frames import Failure, Kind
 
 _PR_SET_PDEATHSIG = 1
@@ -29,6 +29,7 @@ def main(descriptor: int) -> None:
 def _serve(parent: socket.socket) -> None:
     # Collecting during the imports would only slow the start.
     gc.disable()
+    confinement.forbid_reading(confinement.CREDENTIALS)
     from modeldrop.worker.service import Service
 
     # A buffered file takes a small frame, or several, in one system call.
@@ -42,7 +43,10 @@ def _serve(parent: socket.socket) -> None:
         answer: Any
         try:
             if service is None:
-                service = Service(frames.read_meta(packed))
+                load = frames.read_meta(packed)
+                for secret in load.get("secrets", ()):
+                    confinement.forbid_reading(secret)
+                service = Service(load)
                 answer, body = service.loaded, b""
                 gc.freeze()
                 gc.enable()

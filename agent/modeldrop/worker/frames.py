@@ -54,6 +54,8 @@ class Load(TypedDict):
     release: str
     device: str
     limits: Limits
+    secrets: NotRequired[list[str]]
+    """Files that the worker locks itself out of before it reads the model."""
 
 
 class Loaded(TypedDict):

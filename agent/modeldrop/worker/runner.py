@@ -77,7 +77,7 @@ class Runner:
         # Taken out while it runs: after a failure its state cannot be trusted.
         model, _ = self._sequences.pop(sequence, (None, 0.0))
         if options.sequence_start:
-            if len(self._sequences) >= self._limits["max_sequences"]:
+            if len(self._sequences) >= self._limits["max_sequences"] and not options.sequence_end:
                 raise Unavailable(
                     Code.OVERLOADED,
                     f"{len(self._sequences)} sequences are open, which is the limit: "

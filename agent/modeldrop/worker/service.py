@@ -147,7 +147,11 @@ class Service:
             return self.seeded(int(payload.removeprefix(frames.SEED_PREFIX)))
         job = Job()
         self.decoder.decode(job, payload, None)
-        job.options = job.options._replace(sequence_id=None)
+        if job.options.sequence_id is not None:
+            # Its items are steps of a sequence of their own, under an id that no client can send.
+            job.options = job.options._replace(
+                sequence_id="", sequence_start=True, sequence_end=True
+            )
         return job
 
     def _time(self, request: frames.Time) -> frames.Timed:

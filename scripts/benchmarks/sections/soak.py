@@ -11,7 +11,7 @@ from benchmarks.device import Device
 from benchmarks.load import Job
 from benchmarks.report import Goal
 from benchmarks.rig import Rig
-from benchmarks.specimens import SMALLEST, Specimen, apart, retrain
+from benchmarks.specimens import SMALLEST, Specimen
 
 _JOBS_PER_SWAP = 5000
 _WARM_UP_SWAPS = 2
@@ -26,8 +26,7 @@ def run(rig: Rig) -> None:
 
 def _measure(rig: Rig, specimen: Specimen) -> None:
     swaps = max(1, rig.options.jobs // _JOBS_PER_SWAP)
-    versions = [rig.folder / f"{rig.name('v')}.tflite" for _ in range(_WARM_UP_SWAPS + swaps)]
-    apart(retrain, specimen.path, versions)
+    versions = rig.versions(specimen, _WARM_UP_SWAPS + swaps)
     rig.report.heading(f"Soak, {specimen.name}")
     device = Device(rig)
     job = device.serve(specimen)

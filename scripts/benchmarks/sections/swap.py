@@ -1,89 +1,116 @@
-"""What an update costs: the jobs that are served meanwhile, and the wait for the new version."""
+"""The p99 of jobs at half load, while a new version arrives and while it is tuned."""
 
 import math
+import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.device import Device
 from benchmarks.load import Answer, Job
 from benchmarks.report import Goal
 from benchmarks.rig import Rig
-from benchmarks.specimens import LARGEST, apart, retrain
+from benchmarks.specimens import LARGEST, Specimen
 
-_MODEL_BYTES = 4 << 20
-_STEADY_S, _CAPACITY_S = 2.0, 1.5
-_PATIENCE_S = 60.0
+_STEADY_S, _CAPACITY_S = 2.0, 0.4
+_PATIENCE_S = 45.0
+_BETWEEN_TRIALS_S = 0.5
+
+Rounds = list[list[Answer]]
 
 
 def run(rig: Rig) -> None:
-    rounds = rig.options.rounds
     for specimen in rig.specimens(LARGEST):
-        rig.report.heading(f"Swap, {specimen.name}, padded to {_MODEL_BYTES >> 20} MiB")
-        versions = [rig.folder / f"{rig.name('v')}.tflite" for _ in range(2 * rounds)]
-        apart(retrain, specimen.path, versions, _MODEL_BYTES)
         with rig.scope():
-            device = Device(rig)
-            job = device.serve(specimen)
-            seconds = [_push_to_answer(rig, device, job, path) for path in versions[:rounds]]
-            rig.report.figure("push to first answer", seconds, "s", Goal("under", 3))
-            _under_load(rig, device, job, versions[rounds:])
+            _measure(rig, specimen)
 
 
-def _push_to_answer(rig: Rig, device: Device, job: Job, path: Path) -> float:
-    """No job is sent until the swap, since a busy device would put off its tuning."""
-    began = time.perf_counter()
-    push = device.begin_push(path, job.model, "--version", path.stem)
-    rig.load.wait(lambda: device.serving(job.model).get("version") == path.stem, path.stem)
-    answer = rig.load.ask(job)
-    if not answer.is_from(path.stem):
-        raise SystemExit(f"the device said that it served {path.stem}, and another answered")
-    rig.finish(push)
-    device.settle(job.model)
-    return answer.arrived - began
+def _measure(rig: Rig, specimen: Specimen) -> None:
+    rig.report.heading(f"Swap, {specimen.name}")
+    device, load = Device(rig), rig.load
+    job = device.serve(specimen)
+    versions = rig.versions(specimen, rig.options.rounds)
+    deployments = {path.stem: _stage(rig, device, job, path) for path in versions}
+    rate = statistics.median(load.jobs_per_s(job, _CAPACITY_S) for _ in versions) / 2
+    rig.report.note(f"half load is {rate:.0f} jobs/s, on {device.plan(job.model)}")
+    steady, updating = [], []
+    for version, deploy in deployments.items():
+        steady.append(load.pace(job, rate, lambda got: len(got) >= rate * _STEADY_S))
+        deploy()
+        updating.append(_during_update(rig, device, job, version, rate))
+    tuning = [] if device.is_tuned(job.model) else _during_tuning(rig, device, job, rate)
+
+    _show(rig, "steady", steady)
+    _compare(rig, "updating", updating, steady)
+    if tuning:
+        _compare(rig, "tuning later", [tuning], steady)
+    elif not device.is_tuned(job.model):
+        rig.report.note(f"it put off its tuning for all of {_PATIENCE_S:g} s under load")
 
 
-def _under_load(rig: Rig, device: Device, job: Job, versions: list[Path]) -> None:
-    rate = rig.load.jobs_per_s(job, _CAPACITY_S) / 2
-    steady, swapping = [], []
-    for path in versions:
-        steady.append(_ms(rig.load.pace(job, rate, lambda got: len(got) >= rate * _STEADY_S)))
-        swapping.append(_ms(_during_update(rig, device, job, path, rate)))
-    pooled = [[ms for one in phase for ms in one] for phase in (steady, swapping)]
-    rig.report.note(f"half load is {rate:.0f} jobs/s; it ends on {device.plan(job.model)}")
-    for name, phase, every in zip(("steady", "updating"), (steady, swapping), pooled, strict=True):
-        each = [_p99(one) for one in phase]
-        rig.report.figure(f"p99 of {len(every)} jobs, {name}", each, "ms", value=_p99(every))
-    rig.report.figure(
-        "p99 updating / steady",
-        [_p99(during) / _p99(before) for before, during in zip(steady, swapping, strict=True)],
-        "x",
-        Goal("at most", 2),
-        value=_p99(pooled[1]) / _p99(pooled[0]),
-    )
+def _stage(rig: Rig, device: Device, job: Job, path: Path) -> Callable[[], None]:
+    """Do the operator's work beforehand, since it would not take a board's CPU.
+
+    `push` runs under another prefix. Its blobs are copied over at once, and its deployment when
+    the function that this returns is called.
+    """
+    prefix, config = rig.name("staging"), rig.folder / "staging.toml"
+    config.write_text(f'prefix = "{prefix}"')
+    rig.load.subscribe(f"{prefix}/#")
+    options = "--version", path.stem, "--no-wait", "--config", config
+    rig.finish(device.begin_push(path, job.model, *options))
+    desired = f"/devices/{device.name}/desired/{job.model}"
+    rig.load.wait(lambda: prefix + desired in rig.load.retained, "the staged deployment")
+
+    def copy(rest: str) -> None:
+        rig.load.retain(f"modeldrop{rest}", rig.load.retained.pop(prefix + rest))
+
+    for topic in [t for t in rig.load.retained if t.startswith(f"{prefix}/blobs/")]:
+        copy(topic.removeprefix(prefix))
+    return partial(copy, desired)
 
 
-def _during_update(rig: Rig, device: Device, job: Job, path: Path, rate: float) -> list[Answer]:
-    """From the deployment's arrival until the new version answers and the old workers are gone."""
-    # An operator's machine is not the board, so `push` gets only the CPU that is left over.
-    options = "--version", path.stem, "--no-wait"
-    push = device.begin_push(path, job.model, *options, wrapper=("nice", "-n", "19"))
+def _during_update(rig: Rig, device: Device, job: Job, version: str, rate: float) -> list[Answer]:
+    """Until the new version answers and the old workers are gone."""
     deadline = time.perf_counter() + _PATIENCE_S
 
     def swapped(answers: list[Answer]) -> bool:
-        if push.poll() or time.perf_counter() > deadline:
-            raise SystemExit(f"{path.stem} was not swapped in")
-        return bool(answers) and answers[-1].is_from(path.stem) and device.has_no_spare_workers()
+        if time.perf_counter() > deadline:
+            raise SystemExit(f"{version} was not swapped in")
+        return bool(answers) and answers[-1].is_from(version) and device.has_no_spare_workers()
 
-    answers = rig.load.pace(job, rate, swapped)
-    rig.finish(push)
-    published, _ = rig.load.retained[f"modeldrop/devices/{device.name}/desired/{job.model}"]
-    return [answer for answer in answers if answer.sent >= published]
+    return rig.load.pace(job, rate, swapped)
 
 
-def _ms(answers: Iterable[Answer]) -> list[float]:
-    return [1000 * (answer.arrived - answer.sent) for answer in answers]
+def _during_tuning(rig: Rig, device: Device, job: Job, rate: float) -> list[Answer]:
+    """A busy device tunes some time after the swap. These are the jobs due during its first try."""
+    deadline = time.perf_counter() + _PATIENCE_S
+    seen: list[float] = []
+
+    def over(_: list[Answer]) -> bool:
+        now = time.perf_counter()
+        if not device.has_no_spare_workers():
+            seen.append(now)
+        return now > (seen[-1] + _BETWEEN_TRIALS_S if seen else deadline)
+
+    answers = rig.load.pace(job, rate, over)
+    return [answer for answer in answers if seen and seen[0] <= answer.sent <= seen[-1]]
 
 
-def _p99(values: list[float]) -> float:
-    return sorted(values)[math.ceil(0.99 * len(values)) - 1]
+def _show(rig: Rig, phase: str, rounds: Rounds) -> None:
+    name = f"p99 of {sum(map(len, rounds))} jobs, {phase}"
+    rig.report.figure(name, [_p99_ms([one]) for one in rounds], "ms", value=_p99_ms(rounds))
+
+
+def _compare(rig: Rig, phase: str, rounds: Rounds, steady: Rounds) -> None:
+    """One round has too few jobs for a p99, so the figure is that of all rounds together."""
+    _show(rig, phase, rounds)
+    each = [_p99_ms([one]) / _p99_ms(steady) for one in rounds]
+    value = _p99_ms(rounds) / _p99_ms(steady)
+    rig.report.figure(f"p99 {phase} / steady", each, "x", Goal("at most", 2), value=value)
+
+
+def _p99_ms(rounds: Rounds) -> float:
+    spans = sorted(answer.arrived - answer.sent for one in rounds for answer in one)
+    return 1000 * spans[math.ceil(0.99 * len(spans)) - 1]

@@ -8,50 +8,22 @@ import tvm
 from tvm import tirx
 
 from modeldrop.compiler.tvm.graph import Node, dtype_of, shape_of
+from modeldrop.compiler.tvm.loops import cast, like
 
 _TYPES = {"float32", "int8", "uint8", "int16", "int32"}
-_LN2_HIGH = 0.693359375  # Few enough bits that a multiple of it is exact.
-
-
-def like(value: Any, number: float) -> Any:
-    """`number`, with the type and lanes of `value`."""
-    scalar, _, lanes = str(value.ty.dtype).partition("x")
-    constant = tirx.const(number if scalar == "float32" else int(number), scalar)
-    return tirx.Broadcast(constant, int(lanes)) if lanes else constant
-
-
-def _cast(value: Any, scalar: str) -> Any:
-    _, x, lanes = str(value.ty.dtype).partition("x")
-    return value.astype(f"{scalar}{x}{lanes}")
 
 
 def _clamp(value: Any, low: float, high: float) -> Any:
     return tirx.Min(tirx.Max(value, like(value, low)), like(value, high))
 
 
-def _let(value: Any, body: Callable[[Any], Any]) -> Any:
-    var = tirx.Var("t", value.ty)
-    return tirx.Let(var, value, body(var))
+def _gelu(_: Node, x: Any) -> Any:
+    return x * like(x, 0.5) * (like(x, 1) + tirx.erf(x * like(x, math.sqrt(0.5))))
 
 
-def _logistic(x: Any) -> Any:
-    """LLVM would call libm's exp once for each lane. This is 2**n * exp(r), with r small."""
-
-    def series(r: Any) -> Any:
-        total = like(r, 1 / math.factorial(7))
-        for power in range(6, -1, -1):
-            total = total * r + like(r, 1 / math.factorial(power))
-        return total
-
-    def exp(y: Any, n: Any) -> Any:
-        rest = _let(n * like(n, -_LN2_HIGH) + y, lambda r: n * like(n, _LN2_HIGH - math.log(2)) + r)
-        biased = _cast(n + like(n, 127), "int32")
-        return _let(rest, series) * tirx.reinterpret(str(n.ty.dtype), biased << like(biased, 23))
-
-    def power(y: Any) -> Any:
-        return _let(tirx.nearbyint(y * like(y, 1 / math.log(2))), lambda n: exp(y, n))
-
-    return like(x, 1) / (like(x, 1) + _let(_clamp(x * like(x, -1), -87, 87), power))
+def _gelu_tanh(_: Node, x: Any) -> Any:
+    inner = x * like(x, math.sqrt(2 / math.pi)) * (like(x, 1) + x * x * like(x, 0.044715))
+    return x * like(x, 0.5) * (like(x, 1) + tirx.tanh(inner))
 
 
 def _clip(node: Node, x: Any) -> Any:
@@ -61,13 +33,13 @@ def _clip(node: Node, x: Any) -> Any:
 
 def _quantize(node: Node, x: Any, scale: Any, zero_point: Any) -> Any:
     dtype = dtype_of(node.var)
-    steps = tirx.nearbyint(x / scale) + _cast(zero_point, "float32")
+    steps = tirx.nearbyint(x / scale) + cast(zero_point, "float32")
     bounded = _clamp(steps, tirx.min_value(dtype).value, tirx.max_value(dtype).value)
-    return _cast(_cast(bounded, "int32"), dtype)
+    return cast(cast(bounded, "int32"), dtype)
 
 
 def _dequantize(_: Node, x: Any, scale: Any, zero_point: Any) -> Any:
-    return _cast(_cast(x, "int32") - _cast(zero_point, "int32"), "float32") * scale
+    return cast(cast(x, "int32") - cast(zero_point, "int32"), "float32") * scale
 
 
 def _unary(name: str) -> Callable[..., Any]:
@@ -85,17 +57,16 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "negative": lambda _, x: x * like(x, -1),
     "square": lambda _, x: x * x,
     "rsqrt": lambda _, x: like(x, 1) / tirx.sqrt(x),
-    "sigmoid": lambda _, x: _logistic(x),
-    "nn.silu": lambda _, x: x * _logistic(x),
+    "nn.silu": lambda _, x: x * tirx.sigmoid(x),
+    "nn.gelu": _gelu,
+    "nn.gelu_tanh": _gelu_tanh,
     "nn.relu": lambda _, x: tirx.Max(x, like(x, 0)),
     "nn.relu6": lambda _, x: _clamp(x, 0, 6),
     "nn.leakyrelu": lambda node, x: (
         tirx.Min(x, like(x, 0)) * like(x, node.attrs.alpha) + tirx.Max(x, like(x, 0))
     ),
-    **{
-        name: _unary(name)
-        for name in ("abs", "ceil", "cos", "exp", "floor", "log", "sin", "sqrt", "tanh")
-    },
+    **{name: _unary(name) for name in ("abs", "ceil", "floor", "sqrt", "sin", "cos", "log")},
+    **{name: _unary(name) for name in ("exp", "erf", "sigmoid", "tanh")},
 }
 _MIXED: dict[str, Callable[..., Any]] = {
     "clip": _clip,
@@ -106,7 +77,7 @@ ONE_INSTRUCTION = {"add", "subtract", "multiply", "maximum", "minimum", "nn.relu
 
 
 def operands(node: Node) -> list[Any]:
-    return node.args[:1] if node.op == "clip" else node.args
+    return node.args[:1] if node.op in ("clip", "reshape") else node.args
 
 
 def is_fusable(node: Node) -> bool:
@@ -128,4 +99,6 @@ def is_fusable(node: Node) -> bool:
 
 
 def apply(node: Node, values: list[Any]) -> Any:
+    if node.op == "reshape":
+        return values[0]
     return (_FLOAT.get(node.op) or _MIXED[node.op])(node, *values)

@@ -2,14 +2,18 @@
 
 import contextlib
 import io
+import math
 import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from modeldrop.compiler.tvm.batches import static_shape
+from modeldrop.compiler.tvm.graph import constant_of, dtype_of
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.runtimes.base import Signature, TensorSpec, datatype_of
 
@@ -47,6 +51,19 @@ def _spec(value: Any) -> TensorSpec:
 
 
 class _Importer(ONNXGraphImporter):  # type: ignore[misc]
-    def _convert_operator(self, op_name: str, *args: Any) -> Any:
+    def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
         with refusing(f"the operator {op_name}"):
-            return super()._convert_operator(op_name, *args)
+            if op_name == "Clip" and (bounds := _known_bounds(inputs, attrs)):
+                # The front end writes kernels of its own, which nothing could then fuse.
+                return self.bb.normalize(relax.op.clip(inputs[0], *bounds))
+            return super()._convert_operator(op_name, inputs, attrs, opset)
+
+
+def _known_bounds(inputs: Any, attrs: Any) -> list[float] | None:
+    bounds = []
+    for index, name, unbounded in ((1, "min", -math.inf), (2, "max", math.inf)):
+        given = attrs.get(name, unbounded) if inputs[index] is None else constant_of(inputs[index])
+        if given is None:
+            return None
+        bounds.append(float(np.ravel(given)[0]))
+    return bounds if dtype_of(inputs[0]) == "float32" and bounds[0] <= bounds[1] else None

@@ -14,6 +14,7 @@ from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter, from_tflite
 
 from modeldrop.compiler.tvm.batches import static_shape
+from modeldrop.compiler.tvm.recast import leaky
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.runtimes import base
 from modeldrop.runtimes.base import Signature, Source
@@ -124,13 +125,24 @@ def _pack(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
+def _options(op: Any, kind: Any) -> Any:
+    table, options = op.BuiltinOptions(), kind()
+    if table is None:
+        return None
+    options.Init(table.Bytes, table.Pos)
+    return options
+
+
 class _Converter(OperatorConverter):  # type: ignore[misc]
-    """Names the operator that fails, and mends two that the front end reads differently."""
+    """Names the operator that fails, and mends those that the front end reads differently."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.convert_map["AVERAGE_POOL_2D"] = self._average_pool
         self.convert_map["FULLY_CONNECTED"] = self._fully_connected
+        self.convert_map["GELU"] = self._gelu
+        self.convert_map["PRELU"] = self._prelu
+        self.convert_map["TRANSPOSE_CONV"] = self._transpose_conv
         self.convert_map = {
             name: partial(self._convert, name, convert)
             for name, convert in self.convert_map.items()
@@ -146,8 +158,7 @@ class _Converter(OperatorConverter):  # type: ignore[misc]
         (source,), (result,) = self.get_input_tensors(op), self.get_output_tensors(op)
         if not source.qnn_params:
             return self.convert_pool2d(op, "average")
-        options = tflite.Pool2DOptions()
-        options.Init(op.BuiltinOptions().Bytes, op.BuiltinOptions().Pos)
+        options = _options(op, tflite.Pool2DOptions)
         window = (options.FilterHeight(), options.FilterWidth())
         strides = (options.StrideH(), options.StrideW())
         sizes, outs = self.get_tensor_shape(source)[1:3], self.get_tensor_shape(result)[1:3]
@@ -165,14 +176,39 @@ class _Converter(OperatorConverter):  # type: ignore[misc]
         mean = self.convert_fused_activation_function(mean, options.FusedActivationFunction())
         return self.quantize(mean, result)
 
+    def _gelu(self, op: Any) -> Any:
+        """The front end overlooks the choice of formula."""
+        (source,), options = self.get_input_tensors(op), _options(op, tflite.GeluOptions)
+        if source.qnn_params:
+            return self.convert_gelu(op)
+        gelu = relax.op.nn.gelu_tanh if options and options.Approximate() else relax.op.nn.gelu
+        return gelu(self.get_tensor_expr(source))
+
+    def _prelu(self, op: Any) -> Any:
+        """The front end would store a slope for every pixel."""
+        source, slopes = self.get_input_tensors(op)
+        if source.qnn_params:
+            return self.convert_prelu(op)
+        return leaky(self.get_tensor_expr(source), self.get_tensor_expr(slopes), self.bb.normalize)
+
+    def _transpose_conv(self, op: Any) -> Any:
+        """The front end leaves out the activation."""
+        activation = _options(op, tflite.TransposeConvOptions).FusedActivationFunction()
+        result, (output,) = self.convert_transpose_conv(op), self.get_output_tensors(op)
+        if not activation:
+            return result
+        if not output.qnn_params:
+            return self.convert_fused_activation_function(result, activation)
+        result = self.convert_fused_activation_function(self.dequantize(result, output), activation)
+        return self.quantize(result, output)
+
     def _fully_connected(self, op: Any) -> Any:
         """TFLite first flattens the input into rows, and the front end does not."""
         source, weights, *_ = self.get_input_tensors(op)
         name, value = source.tensor.Name().decode(), self.get_tensor_expr(source)
         depth = int(self.get_tensor_shape(weights)[1])
-        options = tflite.FullyConnectedOptions()
-        options.Init(op.BuiltinOptions().Bytes, op.BuiltinOptions().Pos)
-        if not options.KeepNumDims():
+        options = _options(op, tflite.FullyConnectedOptions)
+        if not (options and options.KeepNumDims()):
             rows = self.bb.normalize(relax.op.reshape(value, (-1, depth)))
             self.exp_tab.set_expr(name, rows, force_override=True)
         result = self.convert_fully_connected(op)

@@ -30,7 +30,9 @@ def fuse_windows(module: Any, target: Target) -> tuple[Any, dict[str, tuple[str,
             arguments = [node.args[0], *tail.operands]
             if found.weights is not None:
                 arguments.append(relax.const(tiling.pack(found.weights, plan)))
-            names = tuple(each.op.removeprefix("nn.") for each in chain)
+            elif found.kind == "conv":
+                arguments.append(node.args[1])
+            names = tuple(each.op.removeprefix("nn.") for each in chain if each.op != "reshape")
             if found.kind == "depthwise":
                 names = ("depthwise_conv2d", *names[1:])
             function = generate(found, plan, tail, [*arguments, chain[-1].var])
@@ -57,12 +59,7 @@ def _chain(
     """
     chain, reached = [head], set(read_by[head.var])
     for node in later:
-        if (
-            node in reached
-            and node not in claimed
-            and elementwise.is_fusable(node)
-            and shape_of(node.var) == shape_of(head.var)
-        ):
+        if node in reached and node not in claimed and _continues(head, node, chain):
             chain.append(node)
             reached |= read_by[node.var]
     while not all(
@@ -71,3 +68,14 @@ def _chain(
     ):
         chain.pop()
     return chain
+
+
+def _continues(head: Node, node: Node, chain: list[Node]) -> bool:
+    """Whether each of the node's values follows from one of the head's, and lies where it does."""
+    shape, first = shape_of(node.var), shape_of(head.var) or ()
+    if node.op == "reshape":
+        return shape is not None and shape[-1:] == first[-1:]
+    inner = {each.var for each in chain}
+    return elementwise.is_fusable(node) and all(
+        shape_of(arg) == shape for arg in elementwise.operands(node) if arg in inner
+    )

@@ -64,6 +64,9 @@ def _schedule(function: Any, target: Target) -> Any:
             with contextlib.suppress(s_tir.ScheduleError):
                 schedule.compute_inline(block)
     for block in schedule.get_child_blocks(root):
+        with contextlib.suppress(s_tir.ScheduleError):
+            _reduce_by_lanes(schedule, block, target.lanes)
+    for block in schedule.get_child_blocks(root):
         # Each step keeps the meaning, so a nest that refuses one stays right as it then is.
         with contextlib.suppress(s_tir.ScheduleError):
             _schedule_nest(schedule, block, target.lanes)
@@ -72,6 +75,19 @@ def _schedule(function: Any, target: Target) -> Any:
 
 def _reduces(schedule: Any, block: Any) -> bool:
     return any(var.iter_type != tirx.IterVar.DataPar for var in schedule.get(block).iter_vars)
+
+
+def _reduce_by_lanes(schedule: Any, block: Any, lanes: int) -> None:
+    """Along the last axis, as in softmax, keep a result for each lane and join them afterwards."""
+    loops, body = schedule.get_loops(block), schedule.get(block)
+    if not loops or not body.iter_vars or body.iter_vars[-1].iter_type != tirx.IterVar.CommReduce:
+        return
+    extent = schedule.get(loops[-1]).extent
+    if not isinstance(extent, tirx.IntImm) or not _runs_along_memory(body, body.iter_vars[-1].var):
+        return
+    widths = [n for n in (lanes, 8, 4) if int(extent) % n == 0 and int(extent) >= 4 * n]
+    if widths:
+        schedule.rfactor(schedule.split(loops[-1], [None, widths[0]])[1], -1)
 
 
 def _schedule_nest(schedule: Any, block: Any, lanes: int) -> None:

@@ -49,6 +49,13 @@ def rewrite(module: Any, change: Callable[[list[Node]], list[Node]]) -> Any:
     return module
 
 
+def emit(nodes: list[Node], call: Any) -> Any:
+    """Add `call` to `nodes`, and return its variable."""
+    value = relax.BlockBuilder().normalize(call)
+    nodes.append(Node(relax.DataflowVar("step", value.ty), value))
+    return nodes[-1].var
+
+
 def readers(nodes: list[Node]) -> dict[Any, set[Node]]:
     found: dict[Any, set[Node]] = {node.var: set() for node in nodes}
     for node in nodes:

@@ -10,6 +10,17 @@ def index(value: Any) -> Any:
     return tirx.const(value, "int32") if isinstance(value, int) else value
 
 
+def like(value: Any, number: float) -> Any:
+    """`number`, with the type and lanes of `value`."""
+    scalar, _, lanes = str(value.ty.dtype).partition("x")
+    return spread(tirx.const(number if scalar == "float32" else int(number), scalar), int(lanes or 1))
+
+
+def cast(value: Any, scalar: str) -> Any:
+    _, x, lanes = str(value.ty.dtype).partition("x")
+    return value.astype(f"{scalar}{x}{lanes}")
+
+
 def sequence(statements: Iterable[Any]) -> Any:
     flat = [
         inner
@@ -56,15 +67,15 @@ def spread(value: Any, lanes: int) -> Any:
     return tirx.Broadcast(value, lanes) if lanes > 1 else value
 
 
-def resize(vector: Any, lanes: int, wanted: int) -> Any:
-    """The first lanes of `vector`; or all of them, with the last repeated."""
+def resize(vector: Any, lanes: int, wanted: int, each: int = 1) -> Any:
+    """`vector`'s lanes, `each` times apiece, cut short or with the last one repeated."""
     if lanes == wanted:
         return vector
     if lanes == 1:
         return spread(vector, wanted)
     # A shuffle may not give more lanes than it takes.
     copies = [vector] * -(-wanted // lanes)
-    return tirx.Shuffle(copies, [index(min(lane, lanes - 1)) for lane in range(wanted)])
+    return tirx.Shuffle(copies, [index(min(lane // each, lanes - 1)) for lane in range(wanted)])
 
 
 def _span(start: Any, lanes: int) -> Any:

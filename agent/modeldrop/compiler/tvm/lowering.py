@@ -7,6 +7,7 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.relax.backend.cpu_generic import pipeline
 
+from modeldrop.compiler.tvm.maths import inline_maths
 from modeldrop.compiler.tvm.targets import Target
 
 _PIPELINE = "modeldrop"
@@ -40,6 +41,8 @@ def lower(module: Any, llvm: Any, tiled: Collection[str]) -> Any:
                 v: f for v, f in kernels.functions_items() if (v.name_hint in tiled) == wanted
             }
             lowered.update(passes(tvm.IRModule(chosen, attrs=kernels.attrs)))
+        for var, function in lowered.functions_items():
+            lowered[var] = inline_maths(function)
         return lowered
 
     tirx.register_tir_pipeline(_PIPELINE, lambda: (lower_kernels, *finishing))

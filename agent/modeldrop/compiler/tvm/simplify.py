@@ -8,16 +8,18 @@ import tvm
 from tvm import relax
 
 from modeldrop.compiler.tvm.graph import Node, constant_of, dtype_of, ints, rewrite, shape_of
+from modeldrop.compiler.tvm.layout import channels_last, sink_transposes
+from modeldrop.compiler.tvm.recast import recast
 from modeldrop.runtimes.base import Array
 
 
 def simplify(module: Any) -> Any:
     module = _tidy(relax.transform.DecomposeOpsForInference()(module))
     module = _tidy(rewrite(module, _absorb_padding))
-    nodes = [Node(b.var, b.value) for block in module["main"].body.blocks for b in block.bindings]
-    if any(node.op == "nn.conv2d" and node.attrs.data_layout != "NHWC" for node in nodes):
-        module = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
-    module = _tidy(rewrite(rewrite(_tidy(module), _fold), _merge_reshapes))
+    module = channels_last(module)
+    for step in (_fold, recast, sink_transposes, _fold, _merge_reshapes):
+        module = rewrite(_tidy(module), step)
+    module = _tidy(module)
     module = relax.transform.FoldConstant()(module)
     return _tidy(relax.transform.EliminateCommonSubexpr(call_only=True)(module))
 
@@ -76,7 +78,8 @@ def _merge_reshapes(nodes: list[Node]) -> list[Node]:
             is_reshape = moved == sorted(moved) and min(moved, default=0) >= 0
         if is_reshape:
             origin = origins[node.var] = origins.get(node.args[0], node.args[0])
-            node.value = relax.BlockBuilder().normalize(relax.op.reshape(origin, shape))
+            call = relax.BlockBuilder().normalize(relax.op.reshape(origin, shape))
+            node.value = origin if shape_of(origin) == shape else call
     return nodes
 
 

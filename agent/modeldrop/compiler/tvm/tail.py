@@ -13,7 +13,7 @@ from modeldrop.compiler.tvm.loops import bind, load, sequence, spread, store
 class Tail:
     def __init__(self, chain: list[Node]) -> None:
         self._head, *self._nodes = chain
-        self._shape = shape_of(self._head.var) or ()
+        self._channels = (shape_of(self._head.var) or ())[-1]
         self._scalars: dict[Any, Any] = {}
         self.operands: list[Any] = []
         """The tensors that it reads besides the sums."""
@@ -29,7 +29,7 @@ class Tail:
     @property
     def is_short(self) -> bool:
         """Whether a copy for each register of a tile is affordable."""
-        ops = [node.op for node in self._nodes]
+        ops = [node.op for node in self._nodes if node.op != "reshape"]
         return len(ops) <= 4 and elementwise.ONE_INSTRUCTION.issuperset(ops)
 
     def finish(
@@ -38,26 +38,31 @@ class Tail:
         """`buffers` hold the operands, flat. `pixel` counts along all axes but the last."""
         statements: list[Any] = []
         values = {operand: spread(scalar, lanes) for operand, scalar in self._scalars.items()}
-        for operand, buffer in zip(self.operands, buffers, strict=True):
-            shape = (1,) * len(self._shape) + (shape_of(operand) or ())
-            start = self._row(shape[-len(self._shape) : -1], pixel)
+        stored = dict(zip(self.operands, buffers, strict=True))
+
+        def read(operand: Any, full: Shape) -> Any:
+            if operand in values:
+                return values[operand]
+            shape = (1,) * len(full) + (shape_of(operand) or ())
+            start = _row(shape[-len(full) : -1], full[:-1], pixel)
             if shape[-1] == 1:
-                values[operand] = spread(load(buffer, start), lanes)
-            else:
-                values[operand] = load(buffer, start * shape[-1] + channel, lanes)
+                return spread(load(stored[operand], start), lanes)
+            return load(stored[operand], start * shape[-1] + channel, lanes)
+
         value = values[self._head.var] = bind(statements, "sum", sums)
         for node in self._nodes:
-            result = elementwise.apply(node, [values[arg] for arg in elementwise.operands(node)])
+            operands = [read(arg, shape_of(node.var) or ()) for arg in elementwise.operands(node)]
+            result = elementwise.apply(node, operands)
             value = values[node.var] = bind(statements, node.op.removeprefix("nn."), result)
-        return sequence([*statements, store(out, pixel * self._shape[-1] + channel, value, lanes)])
+        return sequence([*statements, store(out, pixel * self._channels + channel, value, lanes)])
 
-    def _row(self, leading: Shape, pixel: Any) -> Any:
-        """The row of a broadcast operand that serves `pixel`."""
-        full = self._shape[:-1]
-        if leading == full:
-            return pixel
-        return sum(
-            pixel // math.prod(full[axis + 1 :]) % size * math.prod(leading[axis + 1 :])
-            for axis, size in enumerate(leading)
-            if size > 1
-        )
+
+def _row(leading: Shape, full: Shape, pixel: Any) -> Any:
+    """The row of a broadcast operand that serves `pixel`."""
+    if leading == full:
+        return pixel
+    return sum(
+        pixel // math.prod(full[axis + 1 :]) % size * math.prod(leading[axis + 1 :])
+        for axis, size in enumerate(leading)
+        if size > 1
+    )

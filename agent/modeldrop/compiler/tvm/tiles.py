@@ -115,6 +115,10 @@ class _Tile:
         self._column = bind(self._statements, "out_column", column[1])
         self._channel = bind(self._statements, "out_channel", channel[1])
         self._vectors = kernel.tiling.vectors(self._block.size)
+        self._step_size = self._window.channels
+        """From one input channel's weights to the next one's."""
+        if self._window.weights is not None:
+            self._step_size = kernel.tiling.padded(self._block.size)
         self._sums = [
             local(self._statements, "sums", self._run.size, lanes) for _, _, lanes in self._vectors
         ]
@@ -134,6 +138,14 @@ class _Tile:
         statements.append(loop("row_tap", count, lambda nth: self._add_row(top, first + nth)))
         return sequence([*statements, self._finish(count)])
 
+    def _block_weights(self) -> Any:
+        """Where the weights of this tile's channels begin."""
+        window, block = self._window, self._block
+        if window.weights is None:
+            return self._row * (window.depth * window.channels) + self._channel
+        before = block.start + (self._channel - block.start) // block.size * self._step_size
+        return before * (window.rows.taps * window.columns.taps * window.steps)
+
     def _reached(self, tap: int) -> list[int]:
         """The tile's columns for which `tap` is not in the padding."""
         inside = self._window.columns.inside
@@ -142,11 +154,14 @@ class _Tile:
     def _add_row(self, top: Any, row_tap: Any) -> Any:
         window, columns = self._window, self._window.columns
         pixel = (top + row_tap * window.rows.dilation) * columns.size
-        tap_size = window.steps * self._kernel.tiling.padded(self._block.size)
-        block_start = self._channel * window.rows.taps * columns.taps * window.steps
+        tap_size = window.steps * self._step_size
         statements: list[Any] = []
-        source = bind(statements, "at", (pixel + columns.source(self._column, 0)) * window.depth)
-        weights = bind(statements, "weights_at", block_start + row_tap * columns.taps * tap_size)
+        source = (pixel + columns.source(self._column, 0)) * window.depth
+        if window.groups > 1:
+            source += self._channel // (window.channels // window.groups) * window.steps
+        source = bind(statements, "at", source)
+        weights = self._block_weights() + row_tap * columns.taps * tap_size
+        weights = bind(statements, "weights_at", weights)
 
         def add(taps: list[int], shift: Any) -> Any:
             at = source + shift * columns.dilation * window.depth
@@ -175,19 +190,20 @@ class _Tile:
         return sorted(uses.items())
 
     def _weights(self, statements: list[Any], taps: list[int], at: Any, vector: int) -> Any:
-        offset, _, lanes = self._vectors[vector]
-        tap_size = self._window.steps * self._kernel.tiling.padded(self._block.size)
+        offset, used, lanes = self._vectors[vector]
+        stored = used if self._window.weights is None else lanes
+        starts = {tap: at + (tap * self._window.steps * self._step_size + offset) for tap in taps}
         return {
             tap: bind(
-                statements, "w", load(self._kernel.weights, at + (tap * tap_size + offset), lanes)
+                statements, "w", resize(load(self._kernel.weights, start, stored), stored, lanes)
             )
-            for tap in taps
+            for tap, start in starts.items()
         }
 
     def _mix(self, taps: list[int], source: Any, weights_at: Any, depth: Any) -> Any:
         """One input channel's part in every output channel."""
         statements: list[Any] = []
-        weights_at += depth * self._kernel.tiling.padded(self._block.size)
+        weights_at += depth * self._step_size
         weights = [self._weights(statements, taps, weights_at, v) for v in range(len(self._sums))]
         for column, pairs in self._uses(taps):
             at = source + depth + column * self._window.depth
@@ -202,16 +218,16 @@ class _Tile:
     def _combine(self, taps: list[int], source: Any, weights_at: Any, _: Any) -> Any:
         """Each channel's part in itself."""
         statements: list[Any] = []
-        kind = self._window.kind
+        kind, depth = self._window.kind, self._window.depth
+        copies = self._window.channels // depth
         for vector, (offset, used, lanes) in enumerate(self._vectors):
             sums = self._sums[vector]
             if kind == "depthwise":
                 weight = self._weights(statements, taps, weights_at, vector)
             for column, pairs in self._uses(taps):
-                at = source + self._channel + (column * self._window.depth + offset)
-                value = bind(
-                    statements, "x", resize(load(self._kernel.source, at, used), used, lanes)
-                )
+                at = source + self._channel // copies + (column * depth + offset // copies)
+                inputs = load(self._kernel.source, at, used // copies)
+                value = bind(statements, "x", resize(inputs, used // copies, lanes, copies))
                 for x, tap in pairs:
                     term = value * weight[tap] if kind == "depthwise" else value
                     join = tirx.Max if kind == "max" else tirx.Add

@@ -51,19 +51,19 @@ class Tiling:
 
 
 def plan(window: Window, target: Target) -> Tiling:
-    vectors = -(-window.channels // target.lanes)
     shapes = [
-        (width, height)
-        for height in range(1, min(vectors, _SUMS_IN_FLIGHT) + 1)
+        (width, block)
+        for block in _block_sizes(window, target)
+        for height in [-(-block // target.lanes)]
         for width in range(1, min(window.columns.out, _MAX_COLUMNS) + 1)
         if width * height + _operand_registers(window, width, height) <= target.registers
     ]
-    width, height = min(shapes, key=lambda shape: _cycles(window, target, vectors, *shape))
+    width, block = min(shapes, key=lambda shape: _cycles(window, target, *shape))
     weight_bytes = 0 if window.weights is None else window.weights.nbytes
     input_bytes = 4 * window.batch * window.rows.size * window.columns.size * window.depth
     return Tiling(
         _column_runs(window.columns, width),
-        _runs(window.channels, height * target.lanes),
+        _runs(window.channels, block),
         target.lanes,
         target.registers,
         channels_first=weight_bytes > min(max(input_bytes, _L1_BYTES), _L2_BYTES),
@@ -81,25 +81,35 @@ def pack(weights: Array, tiling: Tiling) -> Array:
     return np.concatenate(blocks).astype(np.float32)
 
 
+def _block_sizes(window: Window, target: Target) -> list[int]:
+    """How many channels a tile may have. All of them must read the same group of inputs."""
+    most = _SUMS_IN_FLIGHT * target.lanes
+    if window.groups == 1:
+        return list(range(target.lanes, min(window.channels + target.lanes - 1, most) + 1, target.lanes))
+    group = window.channels // window.groups
+    return [size for size in range(1, min(group, most) + 1) if group % size == 0]
+
+
 def _operand_registers(window: Window, width: int, height: int) -> int:
     if window.kind == "conv":
         return 2 if width == 1 else height + 1
     return min(window.columns.taps, 7) + 1
 
 
-def _cycles(window: Window, target: Target, vectors: int, width: int, height: int) -> float:
+def _cycles(window: Window, target: Target, width: int, channels: int) -> float:
     """For one row of outputs, on a core that does two loads and two multiply-adds a cycle."""
     taps = window.columns.taps
     steps = window.rows.taps * taps * window.steps
     total = 0.0
-    for block in _runs(vectors, height):
-        in_l1 = steps * block.size * target.lanes * 4 <= _L1_BYTES
+    for block in _runs(window.channels, channels):
+        height = -(-block.size // target.lanes)
+        in_l1 = steps * height * target.lanes * 4 <= _L1_BYTES
         for tile in _runs(window.columns.out, width):
-            sums = tile.size * block.size
+            sums = tile.size * height
             if window.kind == "conv":
-                loads = tile.size + block.size * (1.0 if in_l1 else 4.0)
+                loads = tile.size + height * (1.0 if in_l1 else 4.0)
             else:
-                loads = block.size * (1 + (tile.size * window.columns.stride + taps - 1) / taps)
+                loads = height * (1 + (tile.size * window.columns.stride + taps - 1) / taps)
             # Loads also take issue slots from the arithmetic, and each tile has a fixed cost.
             step = max(sums, loads, _SUMS_IN_FLIGHT) / 2 + (loads + 2) / 8
             total += block.count * tile.count * (steps * step + 10)

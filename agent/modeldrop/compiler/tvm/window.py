@@ -41,12 +41,13 @@ class Window:
     """The input's channels."""
     channels: int
     weights: Array | None = None
-    """Row taps, column taps, `steps`, channels."""
+    """Row taps, column taps, `steps`, channels. None for a product of two computed matrices."""
+    groups: int = 1
 
     @property
     def steps(self) -> int:
         """How many input channels feed one output channel."""
-        return self.depth if self.kind == "conv" else 1
+        return self.depth // self.groups if self.kind == "conv" else 1
 
     @property
     def work(self) -> int:
@@ -55,7 +56,7 @@ class Window:
 
 
 def match(node: Node) -> Window | None:
-    """The window that `node` computes, if it is one, in float32 and with constant weights."""
+    """The window that `node` computes, if it is one, in float32."""
     matcher = _MATCHERS.get(node.op)
     if matcher is None:
         return None
@@ -84,8 +85,10 @@ def _conv(node: Node, source: Shape, result: Shape) -> Window | None:
     rows, columns = _axes(attrs, weights.shape, source, result)
     window = Window("conv", source[0], rows, columns, source[3], result[3], weights)
     if attrs.groups != 1:
-        depthwise = attrs.groups == source[3] == result[3]
-        return replace(window, kind="depthwise") if depthwise else None
+        # With 1, 2 or 4 outputs for each input channel, no vector begins in the middle of them.
+        if attrs.groups == source[3] and result[3] // source[3] in (1, 2, 4):
+            return replace(window, kind="depthwise")
+        return replace(window, groups=int(attrs.groups))
     if all(axis == Axis(axis.size, axis.size) for axis in (rows, columns)):
         return _dense(math.prod(source[:3]), weights[0, 0])
     return window
@@ -93,9 +96,13 @@ def _conv(node: Node, source: Shape, result: Shape) -> Window | None:
 
 def _matmul(node: Node, source: Shape, _: Shape) -> Window | None:
     weights = constant_of(node.args[1])
-    if weights is None or weights.ndim != 2:
+    if weights is not None and weights.ndim == 2:
+        return _dense(math.prod(source[:-1]), weights)
+    other = shape_of(node.args[1]) or ()
+    if len(other) != len(source) or len(other) < 2 or other[:-2] != source[:-2]:
         return None
-    return _dense(math.prod(source[:-1]), weights)
+    rows = Axis(source[-2], source[-2])
+    return Window("conv", math.prod(source[:-2]), Axis(1, 1), rows, other[-2], other[-1])
 
 
 def _dense(pixels: int, weights: Array) -> Window:

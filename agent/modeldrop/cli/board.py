@@ -1,0 +1,137 @@
+"""enroll, doctor"""
+
+import asyncio
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from rich.text import Text
+from typer import Exit, Option
+
+from modeldrop.cli import terminal
+from modeldrop.cli.options import Broker, Json, grouped
+from modeldrop.config.identity import identify
+from modeldrop.config.loading import load_config
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.text import printable
+from modeldrop.tools import installation
+from modeldrop.tools.doctor.findings import Finding
+
+Trust = Annotated[
+    list[Path] | None, Option(metavar="KEY.pub", help="Take models that this key signed.")
+]
+Device = Annotated[
+    str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
+]
+Groups = Annotated[list[str] | None, Option(metavar="G", help="Join this group.")]
+_STYLES = {"ok": "green", "unproved": "cyan", "warning": "yellow", "failed": "bold red"}
+
+
+@grouped
+def enroll(
+    *,
+    broker: Broker,
+    trust: Trust = None,
+    group: Groups = None,
+    device: Device = None,
+    cert_file: Annotated[
+        Path | None, Option(metavar="FILE", help="This device's certificate, for the broker.")
+    ] = None,
+    cert_key_file: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="Write into this system image; start nothing.")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Go ahead without asking the broker whether it would work.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Make this board a device: write its config, check it and start the service."""
+    from modeldrop.tools import enroll as enrolling
+    from modeldrop.tools.doctor.broker import check_brokers
+
+    if root is None:
+        enrolling.check_system()
+    path = (root or Path("/")).absolute() / installation.CONFIG.relative_to("/")
+    flags = {name: value for name, value in vars(broker).items() if name != "config"}
+    flags |= {"trust": trust, "groups": group, "device": device}
+    flags |= {"cert_file": cert_file, "cert_key_file": cert_key_file}
+    enrolment = enrolling.prepare(path, broker.config or _config_from_environment(), flags)
+    config = enrolment.config
+    state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
+    name = config.device or identify(state_dir).device
+
+    findings = [] if force else asyncio.run(check_brokers(config, name, measure=False))
+    findings = [finding for finding in findings if finding.verdict in ("warning", "failed")]
+    if not path.exists():
+        # A new board may be set up before it has its network. One that works has more to lose.
+        findings = [f._replace(verdict="warning") if f.check == "broker" else f for f in findings]
+    if not as_json:
+        _show(findings)
+    if faults := [finding.detail for finding in findings if finding.verdict == "failed"]:
+        raise Rejected(Code.BROKER_REFUSED, f"nothing was changed (see --force): {faults[0]}")
+
+    enrolment.write()
+    status = None if root else enrolling.start()
+    if as_json:
+        named = config.device if root else name
+        report = {"device": named, "config": str(path), "status": status}
+        terminal.emit_json(report | {"findings": [finding._asdict() for finding in findings]})
+    elif root:
+        terminal.say(f"Wrote {path}.")
+    else:
+        terminal.say(f"Wrote {path}, and started the service.\nThis is device {name}.")
+
+
+@grouped
+def doctor(
+    *,
+    broker: Broker,
+    trust: Trust = None,
+    group: Groups = None,
+    device: Device = None,
+    state_dir: Annotated[Path | None, Option(metavar="DIR", help="The daemon's.")] = None,
+    operator: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A config with an operator's login, to test every right."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check this board and its broker, and say how to mend what is wrong."""
+    from modeldrop.tools.doctor.examination import examine
+
+    path = broker.config or _config_from_environment()
+    if path is None and installation.CONFIG.exists():
+        path = installation.CONFIG
+    flags = {"trust": trust, "groups": group, "device": device, "state_dir": state_dir}
+    findings = examine(
+        lambda: replace(broker, config=path).settings(**flags),
+        is_service=path is not None and path.resolve() == installation.CONFIG.resolve(),
+        operator=load_config(operator, environment={}) if operator else None,
+    )
+    seen = list(findings) if as_json else _show(findings)
+    failures = sum(finding.verdict == "failed" for finding in seen)
+    if as_json:
+        terminal.emit_json({"ok": not failures, "findings": [f._asdict() for f in seen]})
+    else:
+        terminal.say(f"\n{failures or 'None'} of {len(seen)} checks failed.")
+    raise Exit(1 if failures else 0)
+
+
+def _config_from_environment() -> Path | None:
+    return Path(path) if (path := os.environ.get("MODELDROP_CONFIG")) else None
+
+
+def _show(findings: Iterable[Finding]) -> list[Finding]:
+    """Each as it comes."""
+    seen = []
+    for finding in findings:
+        seen.append(finding)
+        verdict = (f"{finding.verdict:9}", _STYLES[finding.verdict])
+        line = Text.assemble(verdict, f"{finding.check:13}", printable(finding.detail))
+        terminal.out.print(line, soft_wrap=True)
+        if finding.remedy:
+            terminal.say(f"{'':22}-> {finding.remedy}")
+    return seen

@@ -1,0 +1,128 @@
+"""Say operators that have no tiles of their own in terms of those that do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from modeldrop.compiler.tvm.graph import Node, constant_of, dtype_of, emit, ints, shape_of
+
+
+def recast(nodes: list[Node]) -> list[Node]:
+    result: list[Node] = []
+    for node in nodes:
+        rule = _RULES.get(node.op)
+        if rule and shape_of(node.var) and dtype_of(node.var) == "float32":
+            value = rule(node, lambda call: emit(result, call))
+            node.value = node.value if value is None else value
+        result.append(node)
+    return result
+
+
+Emit = Callable[[Any], Any]
+
+
+def _moved(put: Emit, value: Any, layout: str, wanted: str) -> Any:
+    axes = [layout.index(axis) for axis in wanted]
+    return value if layout == wanted else put(relax.op.permute_dims(value, axes))
+
+
+def _on_one_row(node: Node, put: Emit, layout: str, operator: Callable[[Any], Any]) -> Any:
+    """A signal is a picture of one row."""
+    signal = _moved(put, node.args[0], layout, "NWC")
+    picture = put(operator(put(relax.op.expand_dims(signal, 1))))
+    return _moved(put, put(relax.op.squeeze(picture, 1)), "NWC", str(node.attrs.out_layout))
+
+
+def _one_row_window(attrs: Any) -> dict[str, Any]:
+    before, after = ints(attrs.padding)
+    return {
+        "strides": (1, *ints(attrs.strides)),
+        "dilation": (1, *ints(attrs.dilation)),
+        "padding": (0, before, 0, after),
+    }
+
+
+def _conv1d(node: Node, put: Emit) -> Any:
+    attrs, weights = node.attrs, constant_of(node.args[1])
+    if weights is None:
+        return None
+    kernel = weights.transpose([str(attrs.kernel_layout).index(axis) for axis in "WIO"])[None]
+    options = {"groups": attrs.groups, "data_layout": "NHWC", "kernel_layout": "HWIO"}
+    return _on_one_row(
+        node,
+        put,
+        str(attrs.data_layout),
+        lambda x: relax.op.nn.conv2d(x, relax.const(kernel), **_one_row_window(attrs), **options),
+    )
+
+
+def _pool1d(node: Node, put: Emit) -> Any:
+    attrs, pool = node.attrs, getattr(relax.op.nn, node.op[3:].replace("1d", "2d"))
+    options = {"ceil_mode": attrs.ceil_mode, "count_include_pad": attrs.count_include_pad}
+    size = (1, *ints(attrs.pool_size))
+    return _on_one_row(
+        node,
+        put,
+        str(attrs.layout),
+        lambda x: pool(x, size, layout="NHWC", **_one_row_window(attrs), **options),
+    )
+
+
+def _conv_transpose(node: Node, put: Emit) -> Any:
+    """Each place within a stride has a small convolution of its own. Compute them all as the
+    channels of one, then deal those out to their pixels.
+    """
+    attrs, weights = node.attrs, constant_of(node.args[1])
+    if weights is None or ints(attrs.dilation) != (1, 1):
+        return None
+    weights = weights.transpose([str(attrs.kernel_layout).index(axis) for axis in "HWIO"])
+    source = _moved(put, node.args[0], str(attrs.data_layout), "NHWC")
+    batch, height, width, depth = shape_of(source) or ()
+    sizes = dict(zip(str(attrs.out_layout), shape_of(node.var) or (), strict=True))
+    (down, across), (top, left), groups = ints(attrs.strides), ints(attrs.padding)[:2], attrs.groups
+    bottom, right = top + sizes["H"], left + sizes["W"]
+
+    rows, columns = -(-weights.shape[0] // down), -(-weights.shape[1] // across)
+    spare = [(0, -weights.shape[0] % down), (0, -weights.shape[1] % across), (0, 0), (0, 0)]
+    split = np.pad(weights, spare).reshape(rows, down, columns, across, groups, depth // groups, -1)
+    kernel = split[::-1, :, ::-1].transpose(0, 2, 5, 4, 1, 3, 6)
+    below, beyond = max(0, -(-bottom // down) - height), max(0, -(-right // across) - width)
+    places = put(
+        relax.op.nn.conv2d(
+            source,
+            relax.const(kernel.reshape(rows, columns, depth // groups, -1).copy()),
+            padding=(rows - 1, columns - 1, below, beyond),
+            groups=groups,
+            data_layout="NHWC",
+            kernel_layout="HWIO",
+        )
+    )
+    height, width = height + below, width + beyond
+    places = put(relax.op.reshape(places, (batch, height, width, groups, down, across, -1)))
+    places = put(relax.op.permute_dims(places, (0, 1, 4, 2, 5, 3, 6)))
+    whole = put(relax.op.reshape(places, (batch, height * down, width * across, -1)))
+    cropped = put(relax.op.strided_slice(whole, (1, 2), (top, left), (bottom, right)))
+    return _moved(put, cropped, "NHWC", str(attrs.out_layout))
+
+
+def _prelu(node: Node, put: Emit) -> Any:
+    x, slopes = node.args
+    rank = len(shape_of(x) or ())
+    shape = [-1 if axis == node.attrs.axis % rank else 1 for axis in range(rank)]
+    return put(leaky(x, put(relax.op.reshape(slopes, shape)), put))
+
+
+def leaky(x: Any, slopes: Any, put: Emit) -> Any:
+    negative = put(relax.op.minimum(x, relax.const(0, "float32")))
+    return relax.op.add(put(relax.op.multiply(negative, slopes)), put(relax.op.nn.relu(x)))
+
+
+_RULES: dict[str, Callable[[Node, Emit], Any]] = {
+    "nn.conv1d": _conv1d,
+    "nn.max_pool1d": _pool1d,
+    "nn.avg_pool1d": _pool1d,
+    "nn.conv2d_transpose": _conv_transpose,
+    "nn.prelu": _prelu,
+}

@@ -1,0 +1,81 @@
+"""Checks of each broker that the daemon would use."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from modeldrop.config.settings import Config, Endpoint
+from modeldrop.protocol.errors import Code, ModeldropError
+from modeldrop.protocol.topics import Topics
+from modeldrop.tools.doctor.echoes import Echoes, check_stated_size
+from modeldrop.tools.doctor.findings import Finding, failed, ok
+from modeldrop.tools.doctor.prober import Prober
+from modeldrop.tools.doctor.rights import Right, Trial, job_rights, update_rights
+from modeldrop.tools.doctor.tls import check_way
+from modeldrop.transport.dialling import check_credentials
+
+
+async def check_brokers(
+    config: Config, device: str, operator: Config | None = None, *, measure: bool = True
+) -> list[Finding]:
+    try:
+        check_credentials(config)
+    except ModeldropError as error:
+        remedy = "correct that file or setting; to check the system service, use sudo"
+        return [failed("login", error.message, remedy)]
+    rights = {config.broker: list(job_rights(config, device))}
+    rights.setdefault(config.update_broker or config.broker, []).extend(
+        update_rights(config, device)
+    )
+    findings: list[Finding] = []
+    for url, needed in rights.items():
+        endpoint = Endpoint.parse(url)
+        way = await asyncio.to_thread(list, check_way(config, endpoint))
+        findings += way
+        if not any(finding.verdict == "failed" for finding in way):
+            try:
+                async for found in _check(config, device, endpoint, needed, operator, measure):
+                    findings.append(found)
+            except ModeldropError as error:
+                findings.append(_explain(error))
+    return findings
+
+
+async def _check(
+    config: Config,
+    device: str,
+    endpoint: Endpoint,
+    rights: list[Right],
+    operator: Config | None,
+    measure: bool,
+) -> AsyncIterator[Finding]:
+    probe = Topics(config.prefix).probe(device)
+    async with contextlib.AsyncExitStack() as stack:
+        ours = await stack.enter_async_context(Prober(config, endpoint, device))
+        yield ok("broker", f"{endpoint} speaks MQTT {'5' if ours.link.v5 else '3.1.1'}")
+        witness = None
+        if operator:
+            try:
+                witness = await stack.enter_async_context(Prober(operator, endpoint, "operator"))
+            except ModeldropError as error:
+                yield failed("operator", error.message, "correct the login in the --operator file")
+        for finding in await Trial(config, device, ours, witness).run(rights):
+            yield finding
+    if not measure:
+        return
+    # A new connection, which no real job or frame reaches.
+    async with Prober(config, endpoint, device) as prober:
+        echoes = Echoes(prober, probe)
+        if await echoes.work():
+            yield await echoes.check_round_trip()
+            yield await echoes.check_size()
+        else:
+            yield check_stated_size(prober)
+
+
+def _explain(error: ModeldropError) -> Finding:
+    if error.code == Code.BROKER_REFUSED:
+        remedy = "check username and password_file; Mosquitto 2 refuses clients that give none"
+        return failed("login", error.message, remedy)
+    remedy = "check that the URL's scheme fits that port, and whether the broker wants cert_file"
+    return failed("connection", error.message, remedy)

@@ -1,0 +1,43 @@
+"""Every check, in order. One that fails skips only those that build on it."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+
+from modeldrop.config.identity import default_state_dir, identify
+from modeldrop.config.settings import Config
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.tools import installation
+from modeldrop.tools.doctor import files, hardware, service
+from modeldrop.tools.doctor.broker import check_brokers
+from modeldrop.tools.doctor.findings import Finding, failed, ok
+
+
+def examine(
+    read_config: Callable[[], Config], *, is_service: bool, operator: Config | None = None
+) -> Iterator[Finding]:
+    """`is_service` says that the config is the system service's."""
+    try:
+        config = read_config()
+        files.check_streams(config)
+    except ModeldropError as error:
+        yield failed("config", error.message, "correct that setting, then run doctor again")
+        config = None
+    if config:
+        state_dir = config.state_dir or (
+            installation.STATE_DIR if is_service else default_state_dir()
+        )
+        device = config.device or identify(state_dir).device
+        groups = f", in {', '.join(config.groups)}" if config.groups else ""
+        yield ok("config", f"this is device {device}{groups}")
+        yield files.check_keys(config)
+        if is_service and os.geteuid() == 0:
+            yield from service.check_access(config, state_dir)
+        yield from files.check_state_folder(state_dir, config)
+    yield hardware.check_clock(config)
+    if config:
+        yield from asyncio.run(check_brokers(config, device, operator))
+    yield from asyncio.run(hardware.check_runtimes(config))
+    yield from hardware.check_cpu()
+    if is_service and installation.has_systemd():
+        yield service.check_unit(installation.unit_facts())

@@ -1,0 +1,86 @@
+"""Checks of the keys and the state folder."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from modeldrop.config.keys import load_trusted_keys
+from modeldrop.config.settings import Config
+from modeldrop.device.intake import Intake
+from modeldrop.pool.machine import read_line
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.tools.doctor.findings import Finding, failed, ok, size, warning
+
+_ROOM_BYTES = 100 << 20
+"""For an update of a typical model beside the two releases that are kept."""
+
+
+def check_streams(config: Config) -> None:
+    """Raises for what the daemon would refuse at its start. Nothing connects."""
+    Intake(config, "doctor", {})
+
+
+def check_keys(config: Config) -> Finding:
+    remedy = "copy KEY.pub from `modeldrop keygen KEY` here, and name it in `trust` or --trust"
+    try:
+        keys = load_trusted_keys(config.trust)
+    except ModeldropError as error:
+        return failed("keys", error.message, remedy)
+    if not keys:
+        return failed("keys", "no key is trusted, so no model would be taken", remedy)
+    return ok("keys", f"trusts {', '.join(keys)}")
+
+
+def check_state_folder(folder: Path, config: Config) -> Iterator[Finding]:
+    """It takes no lock and leaves no file: a daemon may be starting."""
+    nearest = next(p for p in (folder, *folder.parents) if os.path.lexists(p))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            pass
+    except OSError as error:
+        yield failed(
+            "state folder",
+            f"cannot write in {nearest}: {error.strerror}",
+            "make it a folder that the daemon's user may write, or set state_dir; "
+            "to check the system service, use sudo",
+        )
+    else:
+        yield _check_mount(folder, nearest)
+    if nearest.is_dir():
+        yield _check_space(shutil.disk_usage(nearest).free, config.limits.min_free_bytes)
+
+
+def _check_mount(folder: Path, nearest: Path) -> Finding:
+    if _file_system(nearest) in ("tmpfs", "ramfs"):
+        return warning(
+            "state folder",
+            f"{folder} is in memory, so every boot starts with no model",
+            "put it on a disk",
+        )
+    if os.statvfs(nearest).f_flag & os.ST_NOEXEC:
+        return warning(
+            "state folder",
+            f"{folder} is mounted noexec, so TVM variants cannot load",
+            "mount it with `exec`",
+        )
+    return ok("state folder", f"{folder} {'is writable' if nearest == folder else 'can be made'}")
+
+
+def _check_space(free: int, reserve: int) -> Finding:
+    detail = f"{size(free)} free, of which min_free_bytes reserves {size(reserve)}"
+    remedy = "free some space: an update needs room for the whole new release"
+    if free <= reserve:
+        return failed("free space", detail, remedy)
+    if free < reserve + _ROOM_BYTES:
+        return warning("free space", detail, remedy)
+    return ok("free space", size(free))
+
+
+def _file_system(path: Path) -> str | None:
+    number = path.stat().st_dev
+    for line in read_line(Path("/proc/self/mountinfo")).splitlines():
+        if line.split()[2] == f"{os.major(number)}:{os.minor(number)}":
+            return line.partition(" - ")[2].split()[0]
+    return None

@@ -1,0 +1,100 @@
+"""A connection for trying things that a broker may refuse, ignore or hang up on."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from modeldrop.config.settings import Config, Endpoint
+from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
+from modeldrop.transport.dialling import CONNECT_TIMEOUT_S, Identity
+from modeldrop.transport.link import Link
+from modeldrop.transport.packets import Message
+from modeldrop.transport.session import Session
+
+_SILENCE_S = 3.0
+_MAX_PAYLOAD_BYTES = 64 * 1024
+_MAX_TOPICS = 1024
+
+
+class Prober:
+    """A clean session with no will, under a client id of its own. It retains nothing."""
+
+    session: Session
+    link: Link
+
+    def __init__(self, config: Config, endpoint: Endpoint, device: str) -> None:
+        self.heard: dict[tuple[str, bool], Message] = {}
+        """The last message, by topic and by whether it was retained."""
+        self.on_message: Callable[[Message], None] = lambda message: None
+        self._config = config
+        self._identity = Identity(endpoint, f"{device}-doctor-{secrets.token_hex(4)}")
+        self._granted: list[str] = []
+        self._news = asyncio.Event()
+        self._slowest_s = 0.0
+
+    @property
+    def patience_s(self) -> float:
+        """After this much silence, nothing is coming."""
+        return _SILENCE_S + 4 * self._slowest_s
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.session.close()
+
+    async def _open(self) -> None:
+        self.session = Session(
+            self._config, self._identity, self._arrived, max_payload_bytes=_MAX_PAYLOAD_BYTES
+        )
+        self.session.subscribe(self._granted, qos=0)
+        await self.session.connect()
+        assert self.session.link
+        self.link = self.session.link
+        self.link.closed.add_done_callback(lambda _: self._news.set())
+
+    async def subscribe(self, topic_filter: str) -> bool:
+        """False if the broker refuses. True proves nothing: it may grant, and never deliver."""
+        self.session.subscribe([topic_filter], qos=0)
+        if not await self._answered(self.session.settled()) or topic_filter in self.session.denied:
+            return False
+        self._granted.append(topic_filter)
+        return True
+
+    async def publish(self, topic: str, payload: bytes) -> bool:
+        """False if the broker refuses. On MQTT 3.1.1 it has no way to say so."""
+        return await self._answered(self.session.send(topic, payload, retain=False))
+
+    async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition() and not self.link.closed.done():
+                    self._news.clear()
+                    await self._news.wait()
+        return bool(condition())
+
+    async def _answered(self, request: Awaitable[None]) -> bool:
+        began, answer = time.monotonic(), asyncio.ensure_future(request)
+        either = (answer, self.link.closed)
+        await asyncio.wait(either, timeout=CONNECT_TIMEOUT_S, return_when="FIRST_COMPLETED")
+        if answer.done():
+            self._slowest_s = max(self._slowest_s, time.monotonic() - began)
+            with contextlib.suppress(ModeldropError):
+                answer.result()
+                return True
+            return False
+        answer.cancel()
+        if not self.link.closed.done():
+            raise Unavailable(Code.BROKER_UNREACHABLE, "the broker stopped answering")
+        await self._open()  # some brokers refuse by hanging up
+        return False
+
+    def _arrived(self, message: Message) -> None:
+        if len(self.heard) < _MAX_TOPICS:
+            self.heard[message.topic, message.retain] = message
+        self.on_message(message)
+        self._news.set()

@@ -1,0 +1,144 @@
+"""Turning settings into the system service's config, with a copy of each file that they name."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomlkit
+
+from modeldrop.config.keys import load_public_key
+from modeldrop.config.loading import load_config, read_text
+from modeldrop.config.settings import Config, Trust
+from modeldrop.device import disk
+from modeldrop.device.daemon import trusted_keys
+from modeldrop.device.systemd import CREDENTIALS
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.signing import key_id
+from modeldrop.tools import installation
+from modeldrop.tools.doctor.files import check_streams
+from modeldrop.transport.dialling import check_credentials
+
+_HEADER = """\
+# Written by `modeldrop enroll`, which keeps your edits and comments.
+# /usr/share/doc/modeldrop/modeldrop.toml explains every setting.
+
+"""
+_PUBLIC = {"ca_file": "ca.crt", "cert_file": "device.crt", "mirror_ca_file": "mirror-ca.crt"}
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+
+
+class File(NamedTuple):
+    text: str
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    config: Config
+    """As it will be, but with each file still where it was found."""
+    path: Path
+    files: dict[str, File]
+    """By path below the config's folder. The config comes last."""
+
+    def write(self) -> None:
+        """Each file is replaced whole, so that a power cut leaves a board that starts."""
+        folder, before = self.path.parent, os.umask(0o022)
+        try:
+            for name, mode in (("trust", 0o755), ("credentials", 0o700)):
+                disk.make_folder(folder / name)
+                (folder / name).chmod(mode)
+            for name, file in self.files.items():
+                draft = folder / ".draft"
+                draft.unlink(missing_ok=True)
+                draft.touch(file.mode)
+                disk.write_durably(folder / name, file.text.encode(), draft)
+        finally:
+            os.umask(before)
+        for name in CREDENTIALS.values():
+            if f"credentials/{name}" not in self.files:
+                (folder / "credentials" / name).unlink(missing_ok=True)
+
+
+def check_system() -> None:
+    """Fail before anything is written where the service could not be started."""
+    if os.geteuid():
+        raise Rejected(Code.NOT_PERMITTED, "enroll sets up a system service: run it with sudo")
+    if not installation.has_systemd():
+        raise Rejected(
+            Code.UNSUPPORTED,
+            "systemd is not running here: use `modeldrop run`, or --root to prepare an image",
+        )
+    if (state := installation.unit_facts()["LoadState"]) != "loaded":
+        raise Rejected(
+            Code.NOT_FOUND,
+            f"{installation.UNIT} is {state}: install the .deb, or the unit from packaging/",
+        )
+
+
+def prepare(path: Path, base: Path | None, flags: Mapping[str, Any]) -> Enrolment:
+    """Lay `flags` over `base`, or over the config at `path`. Raises for what could not start."""
+    base = base or (path if path.exists() else None)
+    old = load_config(base, environment={}) if base else Config()
+    config = load_config(base, flags)
+    if "broker" not in config.model_fields_set:
+        raise Rejected(Code.BAD_CONFIG, "name the broker: --broker mqtts://HOST")
+    trusted_keys(config)
+    check_credentials(config)
+    check_streams(config)
+
+    document = tomlkit.parse(read_text(base, "the config file") if base else _HEADER)
+    given = config.model_dump(mode="json", exclude_unset=True, exclude={"trust"})
+    before = old.model_dump(mode="json", exclude_unset=True)
+    changes = {key: value for key, value in given.items() if value != before.get(key)}
+    if config.state_dir:
+        changes["state_dir"] = str(config.state_dir)
+    files: dict[str, File] = {}
+    changes |= _copy_login(config, files)
+    changes["trust"] = [_copy_key(entry, old, files) for entry in config.trust]
+    if not all(isinstance(entry, str) for entry in changes["trust"]):
+        changes["trust"] = [{"key": e} if isinstance(e, str) else e for e in changes["trust"]]
+    for key, value in changes.items():
+        if document.get(key) != value:
+            document[key] = value
+    return Enrolment(config, path, files | {path.name: File(tomlkit.dumps(document))})
+
+
+def start() -> str:
+    """Returns the service's status line, once it is ready."""
+    installation.systemctl("enable")
+    installation.systemctl("restart")
+    return installation.unit_facts()["StatusText"]
+
+
+def _copy_login(config: Config, files: dict[str, File]) -> dict[str, str]:
+    sources = {setting: getattr(config, setting) for setting in (*_PUBLIC, *CREDENTIALS)}
+    # One PEM file may hold both the certificate and its key.
+    sources["cert_key_file"] = config.cert_key_file or config.cert_file
+    settings = {}
+    for setting, source in sources.items():
+        if source is None:
+            continue
+        text = read_text(source, setting)
+        if setting in _PUBLIC:
+            settings[setting] = _PUBLIC[setting]
+            files[_PUBLIC[setting]] = File("".join(f"{c}\n" for c in _CERTIFICATE.findall(text)))
+        else:
+            settings[setting] = f"credentials/{CREDENTIALS[setting]}"
+            files[settings[setting]] = File(text, 0o600)
+    return settings
+
+
+def _copy_key(entry: Trust, old: Config, files: dict[str, File]) -> str | dict[str, Any]:
+    """A key that is named again keeps its limits."""
+    name = key_id(load_public_key(entry.key))
+    files[f"trust/{name}.pub"] = File(read_text(entry.key, "the key"))
+    limits = entry.model_dump(mode="json", exclude_defaults=True, exclude={"key"})
+    for known in old.trust:
+        with contextlib.suppress(Rejected):
+            if not limits and key_id(load_public_key(known.key)) == name:
+                limits = known.model_dump(mode="json", exclude_defaults=True, exclude={"key"})
+    return {"key": f"trust/{name}.pub", **limits} if limits else f"trust/{name}.pub"

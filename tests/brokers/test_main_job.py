@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+
+from modeldrop import Client, ModeldropError
+from rigs import models
+from rigs.pictures import quadrants, saved
+from rigs.waiting import until
+
+
+def classifier(path, best):
+    scores = np.eye(3, dtype="float32")[[best]]
+    return models.fixed(path, [1, 32, 32, 3], {"scores": scores})
+
+
+def test_models_arrive_serve_swap_and_roll_back(fleet, tmp_path):
+    labels, picture = tmp_path / "labels.txt", saved(quadrants(1600, 1200), "JPEG")
+    labels.write_text("cat\ndog\nbird\n")
+
+    def seen_by(device):
+        return fleet.client.infer("m", picture, device=device).predictions[0]["label"]
+
+    a = fleet.daemon("a", fleet.settings)
+    fleet.push(classifier(tmp_path / "1.tflite", 0), labels=labels, version="1.0")
+    assert seen_by("a") == "cat"
+    fleet.push(classifier(tmp_path / "2.tflite", 1), labels=labels, version="2.0")
+    assert a.ask("m", picture)["predictions"][0]["label"] == "dog"
+
+    # What the broker retains is all that a late device has to go by.
+    b = fleet.daemon("b", fleet.settings)
+    b.until(lambda: b.serving("m") == "2.0")
+    fleet.client.rollback("m", key=fleet.key, to="all")
+    assert [seen_by("a"), seen_by("b")] == ["cat", "cat"]
+
+    b.kill()
+    until(lambda: b.status()["state"] == "offline")
+    listed = json.loads(fleet.cli("status", "--json", "--config", fleet.config).stdout)
+    assert [(d["device"], d["state"], d["models"]["m"]["serving"]["version"]) for d in listed] == [
+        ("a", "online", "1.0"),
+        ("b", "offline", "1.0"),
+    ]
+
+
+def test_many_pieces_a_burst_of_jobs_and_a_job_sent_during_a_restart(fleet, affine):
+    a = fleet.daemon("a", fleet.settings)
+    fleet.push(affine(2, padding_bytes=700_000))
+    jobs = [fleet.client.submit("m", np.full((1, 4), n, "float32"), device="a") for n in range(200)]
+    assert [job.result().outputs["y"][0, 0] for job in jobs] == list(range(0, 400, 2))
+
+    assert a.stop() == 0
+    waiting = fleet.client.submit("m", np.ones((1, 4), "float32"), device="a", timeout=90)
+    a.start()
+    assert waiting.result().outputs["y"][0, 0] == 2
+
+
+@pytest.mark.parametrize("fleet", ["aws-limits"], indirect=True)
+def test_job_over_the_size_limit_is_refused_before_it_is_sent(fleet):
+    with pytest.raises(ModeldropError, match="the broker takes 131072"):
+        fleet.client.infer("m", np.zeros(40_000, "float32"), device="a")
+
+
+@pytest.mark.parametrize("fleet", ["aws-limits"], indirect=True)
+def test_unpaced_burst_breaches_the_imitated_limits(fleet):
+    with Client(fleet.broker.url) as hasty:
+        for _ in range(400):
+            hasty.submit("m", b"{}", device="a")
+        until(lambda: fleet.broker.breaches)
+    assert "too fast" in fleet.broker.breaches[0]
+    fleet.broker.breaches = []

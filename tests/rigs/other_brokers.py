@@ -1,0 +1,81 @@
+"""NATS and RabbitMQ of the test's own, on loopback, with MQTT turned on and little else changed."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from rigs.broker import free_port, listens
+from rigs.waiting import until
+
+
+class _Server:
+    def __init__(self, folder):
+        self.folder, self.port, self.processes = folder, free_port(), []
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def stop(self):
+        for process in reversed(self.processes):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _start(self, command, ready, environment=None):
+        with (self.folder / "log").open("a") as log:
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+        self.processes.append(process)
+        try:
+            until(lambda: process.poll() is not None or ready(), 180, self.log)
+            assert process.poll() is None, self.log()
+        except BaseException:
+            self.stop()
+            raise
+
+
+class Nats(_Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "nats-server is not installed: run scripts/test"
+        (folder / "nats.conf").write_text(
+            f'server_name: test\nlisten: "127.0.0.1:{free_port()}"\n'
+            f'jetstream {{ store_dir: "{folder}" }}\nmqtt {{ listen: "127.0.0.1:{self.port}" }}\n'
+        )
+        self._start([program, "-c", folder / "nats.conf"], lambda: "Server is ready" in self.log())
+
+
+class RabbitMq(_Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        program = os.environ.get("TEST_RABBITMQ_SERVER")
+        if not program:
+            pytest.skip("scripts/test-brokers installs RabbitMQ and runs this")
+        (folder / "plugins").write_text("[rabbitmq_mqtt].")
+        (folder / "rabbitmq.conf").write_text(
+            "listeners.tcp = none\ndistribution.listener.interface = 127.0.0.1\n"
+            f"mqtt.listeners.tcp.1 = 127.0.0.1:{self.port}\nlog.console = true\n"
+        )
+        mapper_port = free_port()
+        environment = os.environ | {
+            "HOME": str(folder),
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(mapper_port),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "logs"),
+        }
+        # Erlang would start its port mapper as a daemon, which nobody would end.
+        self._start(["epmd"], lambda: listens(mapper_port), environment)
+        self._start([program], lambda: "Server startup complete" in self.log(), environment)
