@@ -113,9 +113,10 @@ class LiteRTModel:
             num_threads=self._threads,
             experimental_op_resolver_type=self._api.OpResolverType[self._kernels],
         )
-        native = self._native = self._interpreter._interpreter
         # tflite-runtime brings in XNNPACK only here, and not when one subgraph is allocated.
         self._interpreter.allocate_tensors()
+        # The call above refuses to run while anything else holds the native interpreter.
+        native = self._native = self._interpreter._interpreter
         self._graphs: dict[str, _Graph] = {}
         declared = native.GetSignatureDefs()
         for name in sorted(declared, key=lambda name: name != "serving_default"):
