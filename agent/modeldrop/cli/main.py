@@ -24,6 +24,8 @@ COMMANDS = {
     "inspect": "compiling.inspect",
     "compile": "compiling.compile_",
     "bench": "bench.bench",
+    "enroll": "board.enroll",
+    "doctor": "board.doctor",
     "demo": "demo.demo",
 }
 

@@ -58,6 +58,7 @@ class Bundle:
                 max_sequences=limits.max_sequences,
                 sequence_idle_s=limits.sequence_idle_s,
             ),
+            secrets=self.host.secrets,
         )
 
     async def start(self, plan: Plan, *, background: bool = False) -> Pool:

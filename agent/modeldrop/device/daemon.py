@@ -59,7 +59,7 @@ class Daemon:
         identity = Identity(
             Endpoint.parse(config.update_broker or config.broker),
             client_id(config, device, "updates"),
-            will=lambda: self._presence.will(),
+            will=lambda: self.presence.will(),
         )
         self.updates = Session(
             config, identity, self._arrived, max_payload_bytes=MAX_ENVELOPE_BYTES
@@ -67,13 +67,13 @@ class Daemon:
         self.updates.on_connect = self._connected
         self._blobs = Blobs(self.updates, self._topics)
         self._events = Events(self.updates, self._topics, device)
-        self._presence: Presence = Presence(
+        self.presence: Presence = Presence(
             self.host, state_dir, self.updates, self.intake, self.keepers, lambda: self._keys
         )
-        self.intake.on_change = self._presence.health.changed
+        self.intake.on_change = self.presence.health.changed
         for model in stored:
             self._add(model)
-        self.updates.subscribe([self._presence.topic], qos=0)
+        self.updates.subscribe([self.presence.topic], qos=0)
         self._subscribe()
 
     async def run(self) -> None:
@@ -81,7 +81,7 @@ class Daemon:
         async with self._group as group:
             self._keeping += [group.create_task(keeper.run()) for keeper in self.keepers.values()]
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
-            others = [group.create_task(self._presence.run()), group.create_task(self._boot())]
+            others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
             await self.stopping.wait()
             log.info("stopping")
             with contextlib.suppress(TimeoutError):
@@ -89,7 +89,7 @@ class Daemon:
                     await self._drain()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_GOODBYE_S):
-                    await self._presence.say_stopped()
+                    await self.presence.say_stopped()
             # Sessions end first, so that a job that is cut short stays with the broker.
             for tasks in (sessions, others, self._keeping):
                 for task in tasks:
@@ -104,7 +104,7 @@ class Daemon:
         fields = (name for name, value in config if value != getattr(self._config, name))
         if others := [name for name in fields if name != "trust"]:
             log.warning("a change of %s takes a restart", ", ".join(others))
-        self._presence.status.changed()
+        self.presence.status.changed()
         self._subscribe()
         for keeper in self.keepers.values():
             keeper.wake()
@@ -157,7 +157,7 @@ class Daemon:
             keeper.service.wake()
 
     def _connected(self) -> None:
-        for report in (self._presence.status, self._presence.health, *self._reports.values()):
+        for report in (self.presence.status, self.presence.health, *self._reports.values()):
             report.changed(again=True)
         self._events.flush()
 
@@ -168,7 +168,7 @@ class Daemon:
         if address.kind == "blobs":
             self._blobs.arrived(message)
         elif address.kind == "status":
-            self._presence.status_arrived(message.payload)
+            self.presence.status_arrived(message.payload)
         # An emptied topic is a missing deployment, and that changes nothing.
         elif address.kind == "desired" and is_name(address.model) and message.payload:
             try:

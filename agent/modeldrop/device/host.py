@@ -15,6 +15,9 @@ class Host:
     def __init__(self, config: Config, device: str) -> None:
         self.config, self.device = config, device
         self.machine = Machine.detect(config.cpus)
+        secrets = (config.password_file, config.cert_key_file or config.cert_file)
+        self.secrets = [str(path) for path in secrets if path]
+        """Files that no worker may read."""
         self.activity = Activity()
         self.tuning_turn = asyncio.Lock()
         self.on_replan: Callable[[], None] = lambda: None

@@ -56,6 +56,8 @@ class Presence:
             time.monotonic(),
         )
         self._readings: dict[str, Any] = board.readings(state_dir)
+        self.turned = time.monotonic()
+        """When `run` last came round."""
         self._heard_ourselves = False
         self._strangers: list[float] = []
 
@@ -74,6 +76,7 @@ class Presence:
                 self.status.changed()
             self._set_retry()
             self.health.changed(again=True)
+            self.turned = time.monotonic()
 
     async def say_stopped(self) -> None:
         self._state = "stopped"

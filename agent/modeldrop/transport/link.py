@@ -52,6 +52,7 @@ class Link:
         self.max_packet_bytes = packets.MAX_PACKET_BYTES
         self.backlog_bytes = 0
         self.received_bytes = 0
+        self.quick_acks = True
         self.drained: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[str] = self._loop.create_future()
@@ -253,7 +254,7 @@ class Link:
                 if self.closed.done():
                     break
                 # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, self.quick_acks)
                 if self._plain or not self._started or not self._stream.pending():
                     break
         except _WOULD_BLOCK:
