@@ -34,7 +34,9 @@ def test_download_resumes_after_cuts_and_a_restart(fleet, affine, scale, tally):
         moved = uplink.down_bytes - before
     assert size < moved < 1.05 * size and not load.errors()
     assert pi.ask("m")["outputs"][0]["data"] == [3, 6, 9, 12]
-    tally(cuts=cuts, moved=round(moved / size, 4), jobs=load.sent, grown_kib=max(peaks) - idle >> 10)
+    tally(
+        cuts=cuts, moved=round(moved / size, 4), jobs=load.sent, grown_kib=max(peaks) - idle >> 10
+    )
 
 
 @pytest.mark.parametrize(("spoiled", "code"), [(b"", "blob_missing"), (b"rot", "blob_corrupt")])

@@ -16,7 +16,9 @@ from rigs.load import Load
 @pytest.fixture
 def on_disk(fleet, affine):
     with Disk(fleet.folder, 16) as disk:
-        pi = fleet.daemon("pi", "limits.min_free_bytes = 1000000", start=False, wrapper=disk.wrapper)
+        pi = fleet.daemon(
+            "pi", "limits.min_free_bytes = 1000000", start=False, wrapper=disk.wrapper
+        )
         pi.state_dir = disk.mount / "state"
         pi.start()
         fleet.push(affine(2), version="v2")
@@ -83,7 +85,11 @@ def test_clock_in_1970_or_jumping_changes_nothing(fleet, affine):
         clock.with_suffix(".new").replace(clock)
 
     set_clock("1970-01-02")
-    faked = ["FAKETIME_NO_CACHE=1", "FAKETIME_DONT_FAKE_MONOTONIC=1", "FAKETIME_FORCE_MONOTONIC_FIX=0"]
+    faked = [
+        "FAKETIME_NO_CACHE=1",
+        "FAKETIME_DONT_FAKE_MONOTONIC=1",
+        "FAKETIME_FORCE_MONOTONIC_FIX=0",
+    ]
     wrapper = ["env", f"LD_PRELOAD={library}", f"FAKETIME_TIMESTAMP_FILE={clock}", *faked]
     pi = fleet.daemon("pi", "health_interval_s = 0.3", wrapper=wrapper)
     assert pi.health()["time"] is None

@@ -105,13 +105,14 @@ class Daemon:
 
 
 class Fleet:
-    def __init__(self, folder, broker):
-        self.folder, self.broker = folder, broker
+    def __init__(self, folder, mosquitto, login=None, **settings):
+        """`login` is the wire's, and `settings` are the client's."""
+        self.folder, self.broker = folder, mosquitto
         self.key = folder / "release.key"
         self.key_id = generate_key(self.key)
-        self.client = Client(broker.url)
+        self.client = Client(**{"broker": mosquitto.url} | settings)
         self.daemons, self.said = [], {}
-        self.wire = Wire(broker.port)
+        self.wire = Wire(mosquitto.port, login=login)
         self._listen()
         self._joined_pid = None
         self.wire.client.on_connect = self._reconnected

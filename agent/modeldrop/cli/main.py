@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "running.run",
     "push": "deploying.push",
     "infer": "asking.infer",
+    "captures": "captures.captures",
     "status": "watching.status",
     "rollback": "deploying.rollback",
     "remove": "deploying.remove",

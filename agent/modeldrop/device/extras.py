@@ -1,5 +1,6 @@
 """What may be published besides a result: its best label as plain text, and the doubtful input."""
 
+import json
 import secrets
 import time
 
@@ -32,7 +33,7 @@ class Captures:
         self._day_ends = self._left_bytes = 0.0
 
     def __call__(self, job: Job, reply: Reply) -> None:
-        score, now = ResultInfo(*reply.meta).score, time.monotonic()
+        (_, label, score), now = ResultInfo(*reply.meta), time.monotonic()
         if score is None or not self._band.min_score <= score <= self._band.max_score:
             return
         if now >= self._day_ends:
@@ -40,8 +41,8 @@ class Captures:
         if len(job.payload) > self._left_bytes or job.session.congested:
             return
         self._left_bytes -= len(job.payload)
-        info = ResultInfo(*reply.meta)
-        about = {"score": f"{score:.6g}", "label": ascii(info.label or "")[1:-1][:256]}
+        # As JSON, which is ASCII: a broker hangs up over some characters in a property.
+        about = {"score": f"{score:.6g}", "label": json.dumps(label and label[:256])}
         job.session.publish(
             self._topics.captures(self._device, job.model, secrets.token_hex(8)),
             job.payload,

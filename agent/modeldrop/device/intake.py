@@ -57,8 +57,17 @@ class Intake:
             self.own.publish(self._topics.probe(self._device), self._probe, qos=0)
 
     def is_ready(self) -> bool:
-        overdue = self._probe and time.monotonic() - self._probed > self.patience_s
-        return bool(self._echoed and self.own.link and not overdue and not self._stopping)
+        return bool(self._echoed and self.own.link and not self.deafness() and not self._stopping)
+
+    def deafness(self) -> Rejected | None:
+        """Set while the broker has our probe and does not send it back."""
+        if not (self._probe and self.own.link) or time.monotonic() - self._probed < self.patience_s:
+            return None
+        topic = self._topics.probe(self._device)
+        return Rejected(
+            Code.BROKER_REFUSED,
+            f"a message on {topic} does not come back, so jobs may not arrive: check the ACL",
+        )
 
     def share(self, models: Collection[str]) -> None:
         """Take part in our groups' work for exactly these models."""

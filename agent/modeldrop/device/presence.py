@@ -131,7 +131,7 @@ class Presence:
 
     def _health(self) -> Health:
         problems = [self._twin()] if self._has_twin() else []
-        errors = [session.error for session in self._intake.sessions]
+        errors = [self._intake.deafness(), *(session.error for session in self._intake.sessions)]
         for keeper in self._keepers.values():
             errors += [keeper.service.problem, keeper.ledger.unsaved]
         problems += [Problem(code=e.code, detail=e.message) for e in errors if e]
@@ -149,9 +149,11 @@ class Presence:
             uptime_s=round(time.monotonic() - self._started, 1),
             problems=tuple(problems),
             models={
-                name: keeper.service.route.health()
+                name: keeper.service.route.health().model_copy(
+                    update={"on_probation": bool(serving.trial)}
+                )
                 for name, keeper in self._keepers.items()
-                if keeper.ledger.state.serving
+                if (serving := keeper.ledger.state.serving)
             },
             **self._readings,
         )

@@ -1,0 +1,44 @@
+"""captures"""
+
+import asyncio
+import contextlib
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from modeldrop.cli.options import Broker, Json, grouped
+from modeldrop.cli.terminal import emit_json, say, warn
+from modeldrop.fleet.captures import save_captures
+from modeldrop.protocol.text import printable
+
+
+@grouped
+def captures(
+    *,
+    name: Annotated[str, Argument(metavar="NAME", help="The model's name.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the files and their index go.")],
+    device: Annotated[str | None, Option(metavar="D", help="Only from this device.")] = None,
+    count: Annotated[
+        int | None, Option(min=1, metavar="N", help="Stop after this many. [default: at Ctrl-C]")
+    ] = None,
+    broker: Broker,
+    json: Json = False,
+) -> None:
+    """Save the inputs that devices capture, for retraining."""
+
+    def show(row: dict[str, Any]) -> None:
+        verdict = "" if row["score"] is None else f"  {row['score']:.3f}  {row['label'] or ''}"
+        say(printable(f"{folder / row['file']}{verdict}"))
+
+    saving = save_captures(
+        broker.settings(),
+        name,
+        folder,
+        device=device,
+        count=count,
+        on_listening=lambda: warn(f"listening for captures of {name}"),
+        on_saved=emit_json if json else show,
+    )
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(saving)
