@@ -61,7 +61,6 @@ class Onnx:
 
     def __init__(self, path):
         self.onnx = pytest.importorskip("onnx")
-        pytest.importorskip("onnxruntime")
         self.path, self.random = path, np.random.default_rng(0)
         self.nodes, self.inputs, self.constants = [], [], []
 

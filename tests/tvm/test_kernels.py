@@ -118,13 +118,16 @@ def test_transposed_convolutions_get_tiles(compiled, net):
     library = compiled(
         net.save(
             net.op("ConvTranspose", x, net.weights(6, 4, 2, 2), strides=[2, 2]),
+            net.op("ConvTranspose", x, net.weights(6, 2, 2, 2), dilations=[2, 3]),
             net.op("ConvTranspose", x, net.weights(6, 5, 3, 4), strides=[2, 3], pads=[1, 2, 0, 1]),
             net.op("ConvTranspose", x, net.weights(6, 2, 4, 1), strides=[2, 2], group=3),
-            net.op("ConvTranspose", x, net.weights(6, 3, 2, 3), strides=[2, 3], output_padding=[1, 2]),
+            net.op(
+                "ConvTranspose", x, net.weights(6, 3, 2, 3), strides=[2, 3], output_padding=[1, 2]
+            ),
         )
     )
     library.assert_agrees()
-    assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 5
+    assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 6
 
 
 def test_activations_from_pytorch_need_no_transposes_between_layers(compiled, net):
@@ -138,7 +141,9 @@ def test_activations_from_pytorch_need_no_transposes_between_layers(compiled, ne
 
 
 def test_a_chain_goes_on_through_a_reshape_that_keeps_the_channels(compiled, net):
-    x = net.op("Add", net.op("MatMul", net.input("x", [6, 5]), net.weights(5, 9)), net.weights(6, 1))
+    x = net.op(
+        "Add", net.op("MatMul", net.input("x", [6, 5]), net.weights(5, 9)), net.weights(6, 1)
+    )
     x = net.op("Reshape", x, net.constant([2, 3, 9], "int64"))
     library = compiled(net.save(net.op("Mul", x, net.weights(3, 1))))
     assert operators(library) == [("matmul", "add", "multiply")]
@@ -155,7 +160,6 @@ def test_layers_with_no_rule_of_their_own_are_still_right(compiled, net):
             net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
             net.op("Resize", x, "", net.constant([1, 1, 2, 2]), mode="nearest"),
             net.op("Concat", net.op("Exp", x), x, axis=1),
-            net.op("ConvTranspose", x, net.weights(8, 2, 2, 2), dilations=[2, 3]),
         )
     )
     library.assert_agrees()
@@ -167,7 +171,9 @@ def test_tflite_options_that_the_front_end_overlooks_are_kept(compiled, tmp_path
     x = graph.input("x", [1, 3, 4, 5])
     operands = [graph.constant(size, "int32"), graph.constant(random.normal(size=(2, 3, 3, 5))), x]
     options = {"strideH": 2, "strideW": 2, "fusedActivationFunction": 1}
-    graph.op("TRANSPOSE_CONV", operands, [graph.output("up", size)], "TransposeConvOptions", **options)
+    graph.op(
+        "TRANSPOSE_CONV", operands, [graph.output("up", size)], "TransposeConvOptions", **options
+    )
     graph.op("GELU", [x], [graph.output("gelu", [1, 3, 4, 5])], "GeluOptions", approximate=True)
     slopes = graph.constant(random.normal(size=(1, 1, 5)))
     graph.op("PRELU", [x, slopes], [graph.output("prelu", [1, 3, 4, 5])])

@@ -42,7 +42,7 @@ def read(path: Path) -> tuple[Any, Signature]:
 def _name(model: Any, operator: Any) -> str:
     code = model.operatorCodes[operator.opcodeIndex]
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
-    return _OPERATORS.get(number, f"number {number}")
+    return str(_OPERATORS.get(number, f"number {number}"))
 
 
 def _check_operators(model: Any) -> None:
@@ -135,6 +135,8 @@ def _options(op: Any, kind: Any) -> Any:
 
 class _Converter(OperatorConverter):  # type: ignore[misc]
     """Names the operator that fails, and mends those that the front end reads differently."""
+
+    convert_map: dict[str, Callable[..., Any]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

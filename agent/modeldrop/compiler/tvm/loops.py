@@ -13,7 +13,9 @@ def index(value: Any) -> Any:
 def like(value: Any, number: float) -> Any:
     """`number`, with the type and lanes of `value`."""
     scalar, _, lanes = str(value.ty.dtype).partition("x")
-    return spread(tirx.const(number if scalar == "float32" else int(number), scalar), int(lanes or 1))
+    return spread(
+        tirx.const(number if scalar == "float32" else int(number), scalar), int(lanes or 1)
+    )
 
 
 def cast(value: Any, scalar: str) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import relax
 
 from modeldrop.compiler.tvm.graph import Node, constant_of, dtype_of, emit, ints, shape_of
+from modeldrop.runtimes.base import Array
 
 
 def recast(nodes: list[Node]) -> list[Node]:
@@ -75,9 +76,10 @@ def _conv_transpose(node: Node, put: Emit) -> Any:
     channels of one, then deal those out to their pixels.
     """
     attrs, weights = node.attrs, constant_of(node.args[1])
-    if weights is None or ints(attrs.dilation) != (1, 1):
+    if weights is None:
         return None
     weights = weights.transpose([str(attrs.kernel_layout).index(axis) for axis in "HWIO"])
+    weights = _dilated(weights, *ints(attrs.dilation))
     source = _moved(put, node.args[0], str(attrs.data_layout), "NHWC")
     batch, height, width, depth = shape_of(source) or ()
     sizes = dict(zip(str(attrs.out_layout), shape_of(node.var) or (), strict=True))
@@ -105,6 +107,13 @@ def _conv_transpose(node: Node, put: Emit) -> Any:
     whole = put(relax.op.reshape(places, (batch, height * down, width * across, -1)))
     cropped = put(relax.op.strided_slice(whole, (1, 2), (top, left), (bottom, right)))
     return _moved(put, cropped, "NHWC", str(attrs.out_layout))
+
+
+def _dilated(weights: Array, down: int, across: int) -> Array:
+    rows, columns, *rest = weights.shape
+    spaced = np.zeros(((rows - 1) * down + 1, (columns - 1) * across + 1, *rest), weights.dtype)
+    spaced[::down, ::across] = weights
+    return spaced
 
 
 def _prelu(node: Node, put: Emit) -> Any:

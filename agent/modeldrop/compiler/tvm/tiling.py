@@ -85,7 +85,9 @@ def _block_sizes(window: Window, target: Target) -> list[int]:
     """How many channels a tile may have. All of them must read the same group of inputs."""
     most = _SUMS_IN_FLIGHT * target.lanes
     if window.groups == 1:
-        return list(range(target.lanes, min(window.channels + target.lanes - 1, most) + 1, target.lanes))
+        return list(
+            range(target.lanes, min(window.channels + target.lanes - 1, most) + 1, target.lanes)
+        )
     group = window.channels // window.groups
     return [size for size in range(1, min(group, most) + 1) if group % size == 0]
 
