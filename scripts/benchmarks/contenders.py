@@ -60,6 +60,11 @@ def bare(rig: Rig, specimen: Specimen, runtime: str, threads: int) -> Probe:
     return Probe(_start(rig, _python(runtime), "bare", *arguments))
 
 
+def variant(rig: Rig, specimen: Specimen, runtime: str, path: Path, threads: int) -> Probe:
+    arguments = runtime, path, threads, _input_file(rig, specimen)
+    return Probe(_start(rig, sys.executable, "variant", *arguments))
+
+
 def echo(rig: Rig, specimen: Specimen) -> Script:
     return _script(rig, sys.executable, "echo", specimen.input, len(specimen.output))
 
