@@ -159,6 +159,7 @@ class Config(Section):
     keepalive_s: Annotated[int, Field(ge=1, le=0xFFFF)] = 30
     session_expiry_s: Annotated[int, Field(ge=0, lt=2**32)] = 7 * 86400
     max_packet_bytes: Annotated[int, Field(ge=1024)] | None = None
+    max_publishes_per_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     prefix: Levels = "modeldrop"
     replies: Levels = "replies"
     models: tuple[Name, ...] = ()
@@ -175,6 +176,8 @@ class Config(Section):
     cpus: Count | None = None
     swap: Literal["auto", "overlap", "unload_first"] = "auto"
     health_interval_s: Seconds = 30
+    home_assistant: bool = False
+    home_assistant_prefix: Levels = "homeassistant"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     limits: Limits = Limits()
     model: dict[Name, ModelSettings] = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.device.extras import Captures, Labels
+from modeldrop.device.homeassistant import HomeAssistant
 from modeldrop.device.host import Host
 from modeldrop.device.intake import Intake, client_id
 from modeldrop.device.keeper import Keeper
@@ -51,6 +52,7 @@ class Daemon:
         self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
         self._routes: dict[str, Route] = {}
         self._reports: dict[str, Retained] = {}
+        self._stages: dict[str, tuple[str | None, bool]] = {}
         self._group = asyncio.TaskGroup()
         self._keeping: list[asyncio.Task[None]] = []
         self.host = Host(config, device)
@@ -82,6 +84,9 @@ class Daemon:
             self._keeping += [group.create_task(keeper.run()) for keeper in self.keepers.values()]
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
             others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
+            if self._config.home_assistant:
+                discovery = HomeAssistant(self._config, self.host.device, self.keepers)
+                others.append(group.create_task(discovery.run()))
             await self.stopping.wait()
             log.info("stopping")
             with contextlib.suppress(TimeoutError):
@@ -148,6 +153,12 @@ class Daemon:
 
     def _changed(self, model: str) -> None:
         self._reports[model].changed()
+        # A rollout judges a release by the health that follows its probation.
+        pool, installed = self._routes[model].pool, self.keepers[model].ledger.state.serving
+        stage = (pool.release if pool else None, bool(installed and installed.trial))
+        if self._stages.get(model, (None, False)) != stage:
+            self._stages[model] = stage
+            self._presence.health.changed()
         serving = [name for name, keeper in self.keepers.items() if keeper.service.is_serving()]
         self.intake.share(serving)
         self.on_change()

@@ -32,6 +32,8 @@ class Route:
         self.observers: list[Callable[[Job, Reply], None]] = []
         self.jobs = self.errors = self.faults = self.skipped = self.restarts = 0
         self.last_answer = 0.0
+        self._release: str | None = None
+        self._jobs_before = self._errors_before = 0
         self._activity, self._limits = host.activity, host.config.limits
         self.timeout_s = host.config.for_model(model).job_timeout_s or self._limits.job_timeout_s
         self._queue: deque[Job] = deque()
@@ -86,6 +88,9 @@ class Route:
         old, self.pool, self.closed = self.pool, pool, None
         if pool and (old is None or old.release != pool.release):
             self._latencies.clear()
+        if pool and pool.release != self._release:
+            self._release = pool.release
+            self._jobs_before, self._errors_before = self.jobs, self.errors
         self.pump()
         return old
 
@@ -133,6 +138,8 @@ class Route:
             jobs=self.jobs,
             errors=self.errors,
             faults=self.faults,
+            release_jobs=self.jobs - self._jobs_before,
+            release_errors=self.errors - self._errors_before,
             skipped=self.skipped,
             queue=len(self._queue) + len(self._frames),
             restarts=self.restarts,

@@ -1,14 +1,14 @@
 """What an operator signs, and which of several deployments a device obeys."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Protocol, Self, TypeVar
 
 from pydantic import Field, StringConstraints, model_validator
 
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import NAME_PATTERN, Digest, Name, Schema, Version, Versioned
-from modeldrop.protocol.topics import narrowness
+from modeldrop.protocol.topics import ALL, narrowness
 
 MAX_HISTORY = 8
 SERVE, REMOVE, WITHDRAW = "serve", "remove", "withdraw"
@@ -50,10 +50,25 @@ class Past(Schema):
     mirror: str | None = None
 
 
+class Halt(Schema):
+    """The release that a rollout gave up on."""
+
+    release: Digest
+    version: Version
+    reason: str = ""
+
+
 class RolloutPlan(Schema):
+    """Signed into each step, so that any operator's machine can take the rollout over."""
+
     target: Target
     waves: tuple[str, ...]
-    halted: bool = False
+    wave: Annotated[int, Field(ge=0)] = 0
+    """Counted from 1; 0 on the deployment for the whole target."""
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] | None = None
+    max_p99_ms: Positive | None = None
+    min_jobs: Annotated[int, Field(ge=0)] = 0
+    halt: Halt | None = None
 
 
 class Deployment(Versioned):
@@ -90,6 +105,11 @@ class Deployment(Versioned):
             raise Rejected(
                 Code.UNSUPPORTED, f"this modeldrop lacks the action {self.action!r}: upgrade it"
             )
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is one device's part in a rollout: its wave, or its way back."""
+        return self.rollout is not None and self.rollout.target != self.target
 
     def releases(self) -> tuple[Past, ...]:
         """The release to serve, then its history."""
@@ -129,6 +149,20 @@ class Claim:
         return self.deployment.sequence, self.digest
 
 
+class Ranked(Protocol):
+    """What ranking needs of a claim. Only displays may rank deployments that are not verified."""
+
+    @property
+    def deployment(self) -> Deployment: ...
+    @property
+    def key_id(self) -> str: ...
+    @property
+    def digest(self) -> str: ...
+
+
+R = TypeVar("R", bound=Ranked)
+
+
 def admit(claims: Collection[Claim], new: Claim) -> tuple[Claim, ...] | None:
     """`claims` with `new` as the newest of its target and key, or None if it is not newer."""
     slot = (new.deployment.target, new.key_id)
@@ -137,21 +171,40 @@ def admit(claims: Collection[Claim], new: Claim) -> tuple[Claim, ...] | None:
     return (*(c for c in claims if (c.deployment.target, c.key_id) != slot), new)
 
 
-def newest_by_target(claims: Iterable[Claim]) -> dict[str, Claim]:
-    return {c.deployment.target: c for c in sorted(claims, key=lambda c: (c.age, c.key_id))}
+def newest_by_target(claims: Iterable[R]) -> dict[str, R]:
+    by_age = sorted(claims, key=lambda c: (c.deployment.sequence, c.digest, c.key_id))
+    return {claim.deployment.target: claim for claim in by_age}
 
 
-def winner(claims: Iterable[Claim], targets: Collection[str]) -> Claim | None:
+def is_spent(deployment: Deployment, newest: Mapping[str, Ranked]) -> bool:
+    """A rollout's step stands only until its whole target has a deployment that is as new.
+
+    So the step's topic can be cleared, and the copy that its device keeps never comes back.
+    """
+    if not (deployment.rollout and deployment.is_step):
+        return False
+    whole = deployment.rollout.target
+    later = (newest[target].deployment for target in {whole, ALL} if target in newest)
+    return any(
+        d.sequence >= deployment.sequence and (d.target == whole or d.action != WITHDRAW)
+        for d in later
+    )
+
+
+def winner(claims: Iterable[R], targets: Collection[str]) -> R | None:
     """The one of the trusted `claims` that a device addressed by `targets` obeys."""
 
-    def rank(claim: Claim) -> tuple[int, int, int, str]:
+    def rank(claim: R) -> tuple[int, int, int, str]:
         narrow = narrowness(claim.deployment.target)
         pinned = narrow + 1 if claim.deployment.pin else 0
         return pinned, claim.deployment.sequence, narrow, claim.digest
 
+    newest = newest_by_target(claims)
     standing = (
         claim
-        for target, claim in newest_by_target(claims).items()
-        if target in targets and claim.deployment.action != WITHDRAW
+        for target, claim in newest.items()
+        if target in targets
+        and claim.deployment.action != WITHDRAW
+        and not is_spent(claim.deployment, newest)
     )
     return max(standing, key=rank, default=None)

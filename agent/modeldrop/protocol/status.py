@@ -58,6 +58,10 @@ class ModelHealth(Schema):
     restarts: int = 0
     p50_ms: Number | None = None
     p99_ms: Number | None = None
+    release_jobs: int = 0
+    release_errors: int = 0
+    """Of `jobs` and `errors`, those since the serving release took over."""
+    on_probation: bool = False
 
 
 class Problem(Schema):

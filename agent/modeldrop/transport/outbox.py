@@ -1,5 +1,6 @@
 """QoS 1 messages from the moment we publish them until the broker has taken them."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.transport import packets
 from modeldrop.transport.link import Link
+from modeldrop.transport.pace import Pace
 
 Done = Callable[[ModeldropError | None], None]
 _REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
@@ -21,6 +23,8 @@ class Outgoing:
     done: Done | None
     lives: int
     """How many connections may end with it in flight."""
+    qos: int = 1
+    """A QoS 0 message waits here only for its turn under a pace."""
     suspect: bool = False
 
     @property
@@ -29,7 +33,13 @@ class Outgoing:
 
 
 class Outbox:
-    def __init__(self, next_id: Callable[[], int], max_packet_bytes: int | None) -> None:
+    def __init__(
+        self, next_id: Callable[[], int], max_packet_bytes: int | None, per_s: float | None = None
+    ) -> None:
+        self.pace = Pace(per_s)
+        self.on_turn: Callable[[], None] = lambda: None
+        """Called when the pace lets the next message go."""
+        self._timer: asyncio.TimerHandle | None = None
         self.size_bytes = 0
         self.in_flight: dict[int, Outgoing] = {}
         self._waiting: deque[Outgoing] = deque()
@@ -46,11 +56,18 @@ class Outbox:
             # Suspects go one at a time, so only the one that ends connections takes the blame.
             if in_flight and next(iter(in_flight.values())).suspect:
                 return
-            message, packet_id = waiting.popleft(), self._next_id()
+            if pause_s := self.pace.take():
+                if self._timer is None:
+                    self._timer = asyncio.get_running_loop().call_later(pause_s, self._turn_came)
+                return
+            message = waiting.popleft()
+            packet_id = self._next_id() if message.qos else 0
             if error := self.write(link, message, packet_id):
                 self._finish(message, error)
-            else:
+            elif message.qos:
                 in_flight[packet_id] = message
+            else:
+                self.size_bytes -= message.size
 
     def write(self, link: Link, message: Outgoing, packet_id: int) -> ModeldropError | None:
         props, payload = message.props if link.v5 else None, message.payload
@@ -82,6 +99,10 @@ class Outbox:
             if not message.lives:
                 why = f"the connection kept ending while a message on {message.topic} was in flight"
                 self._finish(message, Unavailable(Code.BROKER_UNREACHABLE, why))
+
+    def _turn_came(self) -> None:
+        self._timer = None
+        self.on_turn()
 
     def _finish(self, message: Outgoing, error: ModeldropError | None) -> None:
         self.size_bytes -= message.size

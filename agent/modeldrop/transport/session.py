@@ -52,7 +52,10 @@ class Session:
         self.on_disconnect: Callable[[], None] = lambda: None
         self.on_relief: Callable[[], None] = lambda: None
         self._config, self._manual_ack = config, manual_ack
-        self._outbox = Outbox(self.next_packet_id, config.max_packet_bytes)
+        self._outbox = Outbox(
+            self.next_packet_id, config.max_packet_bytes, config.max_publishes_per_s
+        )
+        self._outbox.on_turn = self._pump
         self._receipts = Receipts()
         self._keep, self._holding, self._spoke_v5 = 0, False, False
         self._ids = itertools.count()
@@ -150,12 +153,12 @@ class Session:
         lives: int = 5,
     ) -> None:
         """`done` learns the fate of a QoS 1 message, and of a QoS 0 one that is too large."""
-        message, link = Outgoing(topic, payload, retain, props, done, lives), self.link
-        if qos:
+        message, link = Outgoing(topic, payload, retain, props, done, lives, qos), self.link
+        if qos or (link and self._outbox.pace.is_limited and not self.congested):
             self._outbox.add(message)
             if link:
                 self._outbox.pump(link)
-        elif link and link.backlog_bytes < 4 * _CONGESTED_BYTES:
+        elif link and link.backlog_bytes < 4 * _CONGESTED_BYTES and not self._outbox.pace.take():
             error = self._outbox.write(link, message, 0)
             if error and done:
                 done(error)
@@ -201,6 +204,9 @@ class Session:
 
     def publish_answered(self, packet_id: int, reason: int) -> None:
         self._outbox.answered(packet_id, reason)
+        self._pump()
+
+    def _pump(self) -> None:
         if self.link:
             self._outbox.pump(self.link)
         self._check_relief()
