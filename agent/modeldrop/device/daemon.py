@@ -158,7 +158,7 @@ class Daemon:
         stage = (pool.release if pool else None, bool(installed and installed.trial))
         if self._stages.get(model, (None, False)) != stage:
             self._stages[model] = stage
-            self._presence.health.changed()
+            self.presence.health.changed()
         serving = [name for name, keeper in self.keepers.items() if keeper.service.is_serving()]
         self.intake.share(serving)
         self.on_change()
