@@ -42,7 +42,8 @@ class Ledger:
                 if must_save:
                     raise
                 if not self.unsaved:
-                    log.error("%s: %s", self.model, error, extra={"code": error.code})
+                    fields = {"model": self.model, "code": error.code}
+                    log.error("%s: %s", self.model, error, extra=fields)
                 self.unsaved = error
                 if state == self.state:
                     return

@@ -270,7 +270,8 @@ class Service:
             await asyncio.wait(self._retiring)
 
     def _mourn(self, pool: Pool, failure: Failure, busy: bool) -> None:
-        log.warning("%s: %s", self.model, failure.error, extra={"code": failure.code})
+        fields = {"model": self.model, "version": pool.load["model_version"], "code": failure.code}
+        log.warning("%s: %s", self.model, failure.error, extra=fields)
         if pool is not self.route.pool:
             return
         self.route.restarts += 1
@@ -285,7 +286,8 @@ class Service:
 
     def _suffer(self, error: ModeldropError) -> None:
         if str(error) != str(self.problem):
-            log.error("%s cannot be loaded: %s", self.model, error, extra={"code": error.code})
+            fields = {"model": self.model, "code": error.code}
+            log.error("%s cannot be loaded: %s", self.model, error, extra=fields)
         self.problem = error
         if not (self.route.pool and self.route.pool.workers):
             why = f"{self.model} cannot be loaded: {error}"
