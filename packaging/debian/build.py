@@ -122,10 +122,10 @@ def add_service(tree: Path) -> None:
     for source, path in {
         "packaging/modeldrop.service": "lib/systemd/system/modeldrop.service",
         "packaging/modeldrop.sysusers": "usr/lib/sysusers.d/modeldrop.conf",
-        "configs/modeldrop.toml": "usr/share/doc/modeldrop/modeldrop.toml",
-        "docs/deployment.md": "usr/share/doc/modeldrop/deployment.md",
     }.items():
         write(tree / path, (ROOT / source).read_text())
+    for file in (*ROOT.glob("docs/*.md"), *ROOT.glob("configs/*.toml")):
+        write(tree / "usr/share/doc/modeldrop" / file.name, file.read_text())
     (tree / "etc/modeldrop/credentials").mkdir(0o700, parents=True)
 
 
