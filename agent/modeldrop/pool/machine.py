@@ -33,7 +33,8 @@ class Machine:
 
     @classmethod
     def detect(cls, max_cpus: int | None = None, root: Path = _ROOT) -> Self:
-        allowed = tuple(sorted(os.sched_getaffinity(0)))
+        # Each thread has a set of its own, and workers inherit the main thread's.
+        allowed = tuple(sorted(os.sched_getaffinity(os.getpid())))
         count = min(len(allowed), max_cpus or len(allowed), *_quotas(root))
         return cls(_platform(root), max(1, count), allowed, _big_cores(allowed, root))
 

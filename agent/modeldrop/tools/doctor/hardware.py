@@ -72,7 +72,8 @@ def check_cpu(root: Path = Path("/")) -> Iterator[Finding]:
     flags, degrees = readings["throttling"] or (), readings["temperature_c"]
     if any(flag.startswith("under_voltage") for flag in flags):
         yield warning("power", "the voltage is too low", "use a stronger supply or a shorter cable")
-    elif flags or (degrees and degrees >= _HOT_C):
+        flags = ()  # a low voltage throttles too
+    if flags or (degrees and degrees >= _HOT_C):
         signs = [*flags, *([f"{degrees} °C"] if degrees else [])]
         yield warning("temperature", ", ".join(signs), "cool the board: heat slows every job")
     elif degrees:
