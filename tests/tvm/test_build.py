@@ -73,7 +73,6 @@ def refusal(build, model, tmp_path):
         ("mnist_lstm_f32", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
         ("okay_nabu", "VAR_HANDLE"),
         ("kws_hybrid_f32io", "CONV_2D"),
-        ("deeplabv3_mnv2_dm05_pascal_quant", "ARG_MAX"),
         ("dynamic_shapes", "STRIDED_SLICE"),
         ("multi_signatures", "several signatures"),
     ],

@@ -63,6 +63,13 @@ def test_a_branching_chain_joins_the_convolution_before_it(compiled, net):
     library.assert_agrees()
 
 
+def test_squares_and_cubes_are_multiplied_out(compiled, net):
+    x = net.input("x", [3, 40])
+    library = compiled(net.save(net.op("Pow", net.op("Pow", x, net.constant(2)), net.constant(3))))
+    assert operators(library) == [("multiply",) * 3]
+    library.assert_agrees()
+
+
 def test_a_value_that_is_needed_elsewhere_ends_the_chain(compiled, net):
     x = net.op("MatMul", net.input("x", [2, 3, 7]), net.weights(7, 21))
     shifted = net.op("Add", x, net.weights(21))
@@ -157,6 +164,7 @@ def test_layers_with_no_rule_of_their_own_are_still_right(compiled, net):
             net.op("Softmax", x),
             net.op("LayerNormalization", x, net.weights(64), net.weights(64)),
             net.op("ReduceMax", x, axes=[2, 3]),
+            net.op("ReduceMean", x, keepdims=0),
             net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
             net.op("Resize", x, "", net.constant([1, 1, 2, 2]), mode="nearest"),
             net.op("Concat", net.op("Exp", x), x, axis=1),

@@ -96,6 +96,12 @@ IMPORTED = {
 }
 """By the source's runtime and the variant's: the operators that the converter knows."""
 
+NOT_IN_TVMS_RUNTIME = (
+    *("MATRIX_DIAG", "MATRIX_SET_DIAG", "SPARSE_TO_DENSE"),
+    *("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"),
+)
+"""The front end turns these into calls to functions that a device would not have."""
+
 _SIZED_BY_DATA = (
     *("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
     *("NonZero", "Unique", "NonMaxSuppression", "Compress"),
@@ -124,11 +130,13 @@ def compile_obstacles(
 ) -> dict[str, tuple[str, ...]]:
     used = sorted(operators)
     sized = [f"operator {n} sizes its result by the data" for n in used if n in _SIZED_BY_DATA]
+    absent = [f"operator {n} has no kernel" for n in used if n in NOT_IN_TVMS_RUNTIME]
     return {
         to: (
             *interface_obstacles(description, to),
             *(f"operator {name} cannot be imported" for name in used if name not in known),
             *sized,
+            *(absent if to == "tvm" else ()),
         )
         for to, known in IMPORTED[runtime].items()
     }

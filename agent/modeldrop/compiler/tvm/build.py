@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -119,8 +120,10 @@ def _link(executable: Any, header: Header, linker: str, out: Path) -> None:
         (folder / "manifest.json").write_bytes(encode_manifest(header))
         (folder / "manifest.s").write_text(_MANIFEST_ASSEMBLY)
 
-        def run_linker(library: str, objects: list[str]) -> None:
-            command = [linker, "-shared", "-Wl,-S", "-o", library, *objects, "manifest.s", "-lm"]
+        def run_linker(library: str, objects: list[str], options: Sequence[str] = ()) -> None:
+            # A model that needs no kernel comes as C, with options.
+            command = [linker, "-shared", "-fPIC", "-Wl,-S", *options, "-o", library, *objects]
+            command += ["manifest.s", "-lm"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise Rejected(

@@ -1,7 +1,5 @@
 """Import a TFLite model with TVM's front end, once its shapes have been made static."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,12 @@ import numpy as np
 import tflite
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from tvm import relax
-from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter, from_tflite
+from tvm.relax.frontend.tflite.tflite_frontend import from_tflite
 
+from modeldrop.compiler.importers import NOT_IN_TVMS_RUNTIME
 from modeldrop.compiler.tvm.batches import static_shape
-from modeldrop.compiler.tvm.recast import leaky
 from modeldrop.compiler.tvm.refusal import refuse, refusing
+from modeldrop.compiler.tvm.tflite_operators import Converter
 from modeldrop.runtimes import base
 from modeldrop.runtimes.base import Signature, Source
 
@@ -35,7 +33,8 @@ def read(path: Path) -> tuple[Any, Signature]:
             for index, tensor in enumerate(graph.tensors):
                 tensor.name = f"t{index}"
         _fold_shapes(model)
-        module = from_tflite(tflite.Model.GetRootAsModel(_pack(model), 0), op_converter=_Converter)
+        _state_multipliers(model)
+        module = from_tflite(tflite.Model.GetRootAsModel(_pack(model), 0), op_converter=Converter)
     return module, signature
 
 
@@ -96,6 +95,8 @@ def _fold_shapes(model: Any) -> None:
         if name == "SHAPE" or (name not in _NOT_CONSTANT and known.issuperset(_reads(operator))):
             known.update(map(int, operator.outputs))
             folded.extend(map(int, operator.outputs))
+        elif name in NOT_IN_TVMS_RUNTIME:
+            refuse(f"the operator {name}", "TVM's runtime has no kernel for it")
         else:
             kept.append(operator)
     interpreter = Interpreter(
@@ -119,100 +120,16 @@ def _fold_shapes(model: Any) -> None:
     graph.operators = kept
 
 
+def _state_multipliers(model: Any) -> None:
+    """LiteRT goes by the shapes, so a file may hold 0 where the front end wants the number."""
+    graph = model.subgraphs[0]
+    for operator in graph.operators:
+        if _name(model, operator) == "DEPTHWISE_CONV_2D":
+            depth, channels = (int(graph.tensors[i].shape[-1]) for i in operator.inputs[:2])
+            operator.builtinOptions.depthMultiplier = channels // depth
+
+
 def _pack(model: Any) -> bytes:
     builder = flatbuffers.Builder(1 << 20)
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())
-
-
-def _options(op: Any, kind: Any) -> Any:
-    table, options = op.BuiltinOptions(), kind()
-    if table is None:
-        return None
-    options.Init(table.Bytes, table.Pos)
-    return options
-
-
-class _Converter(OperatorConverter):  # type: ignore[misc]
-    """Names the operator that fails, and mends those that the front end reads differently."""
-
-    convert_map: dict[str, Callable[..., Any]]
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.convert_map["AVERAGE_POOL_2D"] = self._average_pool
-        self.convert_map["FULLY_CONNECTED"] = self._fully_connected
-        self.convert_map["GELU"] = self._gelu
-        self.convert_map["PRELU"] = self._prelu
-        self.convert_map["TRANSPOSE_CONV"] = self._transpose_conv
-        self.convert_map = {
-            name: partial(self._convert, name, convert)
-            for name, convert in self.convert_map.items()
-        }
-
-    def _convert(self, name: str, convert: Callable[..., Any], op: Any) -> Any:
-        with refusing(f"the operator {name}"):
-            result = convert(op=op)
-            return None if result is None else self.bb.normalize(result)
-
-    def _average_pool(self, op: Any) -> Any:
-        """The front end's integer division rounds down, where TFLite rounds to the nearest."""
-        (source,), (result,) = self.get_input_tensors(op), self.get_output_tensors(op)
-        if not source.qnn_params:
-            return self.convert_pool2d(op, "average")
-        options = _options(op, tflite.Pool2DOptions)
-        window = (options.FilterHeight(), options.FilterWidth())
-        strides = (options.StrideH(), options.StrideW())
-        sizes, outs = self.get_tensor_shape(source)[1:3], self.get_tensor_shape(result)[1:3]
-        pads = [
-            max(0, int((out - 1) * stride + taps - size))
-            for out, stride, taps, size in zip(outs, strides, window, sizes, strict=True)
-        ]
-        mean = relax.op.nn.avg_pool2d(
-            self.dequantize(self.get_tensor_expr(source), source),
-            window,
-            strides,
-            [*(pad // 2 for pad in pads), *(pad - pad // 2 for pad in pads)],
-            layout="NHWC",
-        )
-        mean = self.convert_fused_activation_function(mean, options.FusedActivationFunction())
-        return self.quantize(mean, result)
-
-    def _gelu(self, op: Any) -> Any:
-        """The front end overlooks the choice of formula."""
-        (source,), options = self.get_input_tensors(op), _options(op, tflite.GeluOptions)
-        if source.qnn_params:
-            return self.convert_gelu(op)
-        gelu = relax.op.nn.gelu_tanh if options and options.Approximate() else relax.op.nn.gelu
-        return gelu(self.get_tensor_expr(source))
-
-    def _prelu(self, op: Any) -> Any:
-        """The front end would store a slope for every pixel."""
-        source, slopes = self.get_input_tensors(op)
-        if source.qnn_params:
-            return self.convert_prelu(op)
-        return leaky(self.get_tensor_expr(source), self.get_tensor_expr(slopes), self.bb.normalize)
-
-    def _transpose_conv(self, op: Any) -> Any:
-        """The front end leaves out the activation."""
-        activation = _options(op, tflite.TransposeConvOptions).FusedActivationFunction()
-        result, (output,) = self.convert_transpose_conv(op), self.get_output_tensors(op)
-        if not activation:
-            return result
-        if not output.qnn_params:
-            return self.convert_fused_activation_function(result, activation)
-        result = self.convert_fused_activation_function(self.dequantize(result, output), activation)
-        return self.quantize(result, output)
-
-    def _fully_connected(self, op: Any) -> Any:
-        """TFLite first flattens the input into rows, and the front end does not."""
-        source, weights, *_ = self.get_input_tensors(op)
-        name, value = source.tensor.Name().decode(), self.get_tensor_expr(source)
-        depth = int(self.get_tensor_shape(weights)[1])
-        options = _options(op, tflite.FullyConnectedOptions)
-        if not (options and options.KeepNumDims()):
-            rows = self.bb.normalize(relax.op.reshape(value, (-1, depth)))
-            self.exp_tab.set_expr(name, rows, force_override=True)
-        result = self.convert_fully_connected(op)
-        self.exp_tab.set_expr(name, value, force_override=True)
-        return result

@@ -54,8 +54,14 @@ def _operator(kernel: str) -> str:
 
 
 def _schedule(function: Any, target: Target) -> Any:
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+    if isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root":
+        # On a few nests TVM's primitives trip over their own checks. Unscheduled is still right.
+        with contextlib.suppress(tvm.error.InternalError):
+            return _apply_rules(function, target)
+    return function
+
+
+def _apply_rules(function: Any, target: Target) -> Any:
     schedule = s_tir.Schedule(function)
     root = schedule.get_sblock("root")
     for block in schedule.get_child_blocks(root):
@@ -85,7 +91,7 @@ def _reduce_by_lanes(schedule: Any, block: Any, lanes: int) -> None:
     extent = schedule.get(loops[-1]).extent
     if not isinstance(extent, tirx.IntImm) or not _runs_along_memory(body, body.iter_vars[-1].var):
         return
-    widths = [n for n in (lanes, 8, 4) if int(extent) % n == 0 and int(extent) >= 4 * n]
+    widths = [n for n in (lanes, 8, 4) if int(extent) % n == 0 and int(extent) >= 2 * n]
     if widths:
         schedule.rfactor(schedule.split(loops[-1], [None, widths[0]])[1], -1)
 

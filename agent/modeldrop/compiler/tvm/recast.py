@@ -123,6 +123,17 @@ def _prelu(node: Node, put: Emit) -> Any:
     return put(leaky(x, put(relax.op.reshape(slopes, shape)), put))
 
 
+def _power(node: Node, put: Emit) -> Any:
+    """Normalisations and GELU are exported with these, and libm would take them lane by lane."""
+    x, exponent = node.args[0], constant_of(node.args[1])
+    if exponent is None or exponent.size != 1 or shape_of(x) != shape_of(node.var):
+        return None
+    if exponent.item() not in (2, 3):
+        return None
+    square = put(relax.op.multiply(x, x))
+    return square if exponent.item() == 2 else put(relax.op.multiply(square, x))
+
+
 def leaky(x: Any, slopes: Any, put: Emit) -> Any:
     negative = put(relax.op.minimum(x, relax.const(0, "float32")))
     return relax.op.add(put(relax.op.multiply(negative, slopes)), put(relax.op.nn.relu(x)))
@@ -134,4 +145,5 @@ _RULES: dict[str, Callable[[Node, Emit], Any]] = {
     "nn.avg_pool1d": _pool1d,
     "nn.conv2d_transpose": _conv_transpose,
     "nn.prelu": _prelu,
+    "power": _power,
 }

@@ -96,8 +96,8 @@ def _conv(node: Node, source: Shape, result: Shape) -> Window | None:
 
 def _matmul(node: Node, source: Shape, _: Shape) -> Window | None:
     weights = constant_of(node.args[1])
-    if weights is not None and weights.ndim == 2:
-        return _dense(math.prod(source[:-1]), weights)
+    if weights is not None and weights.ndim >= 2 and math.prod(weights.shape[:-2]) == 1:
+        return _dense(math.prod(source[:-1]), weights.reshape(weights.shape[-2:]))
     other = shape_of(node.args[1]) or ()
     if len(other) != len(source) or len(other) < 2 or other[:-2] != source[:-2]:
         return None
