@@ -103,7 +103,8 @@ def test_runtime_error_in_probation_brings_back_the_previous_with_no_updates(fle
         uplink.open.set()
         pi.start()
         pi.until(lambda: pi.update("m")["phase"] == "rolled_back")
-        assert pi.update("m")["code"] == "inference_failed" and pi.serving("m") == "good"
+        assert pi.update("m")["code"] == "inference_failed"
+        assert pi.ask("m", index(1))["model_version"] == "good"
         pi.until(lambda: len(pi.workers()) == 1)
 
 

@@ -6,10 +6,12 @@ Once the file FUSE exists, it holds the number of steps left. SKIPPED is `nothin
 fsync to leave out, `file` or `folder`, to show that the tests would notice.
 """
 
+import contextlib
 import os
 import signal
 import stat
 import sys
+import threading
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -18,14 +20,17 @@ from modeldrop.cli.main import main
 from rigs.disks import cut_power
 
 mount, fuse, skipped = Path(sys.argv.pop(1)), Path(sys.argv.pop(1)), sys.argv.pop(1)
+turn = threading.Lock()
 
 
 def counted(step):
     def run(*arguments, **options):
         step(*arguments, **options)
-        if fuse.exists():
-            left = int(fuse.read_text()) - 1
-            fuse.write_text(str(left))
+        with turn, contextlib.suppress(FileNotFoundError):
+            with fuse.open("r+") as file:
+                left = int(file.read()) - 1
+                file.seek(0)
+                file.write(f"{left:<4}")
             if not left:
                 cut_power(mount)
                 os.kill(os.getpid(), signal.SIGKILL)

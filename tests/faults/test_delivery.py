@@ -1,7 +1,6 @@
 """Every job that the broker took is answered, whatever dies."""
 
 import collections
-import json
 import random
 import signal
 import threading
@@ -13,7 +12,6 @@ from rigs import models
 from rigs.broker import Mosquitto
 from rigs.link import PoorLink
 from rigs.load import Load, affine_job, tensor_job
-from rigs.waiting import until
 
 
 @pytest.fixture
@@ -160,5 +158,4 @@ def test_link_that_goes_silent_is_given_up_and_its_job_answered(fleet, affine):
         link.open.set()
         asking.join()
         assert answers[0]["outputs"][0]["data"] == [2, 4, 6, 8]
-        until(lambda: json.loads(fleet.wire.retained("modeldrop/devices/pi/health"))["ready"])
-        pi.until(lambda: pi.status()["state"] == "online")
+        pi.until(lambda: pi.status()["state"] == "online" and pi.health()["ready"])

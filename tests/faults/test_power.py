@@ -29,10 +29,14 @@ class Board:
         # From the third update on, each one also clears an old release.
         self.update()
         self.update()
-        self.fuse.write_text("1000")
+        self.set_fuse(1000)
         self.update_s = self.update()
         self.steps = 1000 - int(self.fuse.read_text())
         self.fuse.unlink()
+
+    def set_fuse(self, steps):
+        self.fuse.with_suffix(".new").write_text(str(steps))
+        self.fuse.with_suffix(".new").replace(self.fuse)
 
     def publish(self):
         """The update begins when this returns."""
@@ -74,7 +78,7 @@ class Board:
         self.settle()
 
     def cut_after_step(self, step):
-        self.fuse.write_text(str(step))
+        self.set_fuse(step)
         self.publish()
         self.restart(power_was_cut=True)
 

@@ -106,7 +106,7 @@ def test_clock_in_1970_or_jumping_changes_nothing(fleet, affine):
 
 
 def test_two_devices_with_one_id_both_say_so_and_back_off(fleet, affine):
-    first = fleet.daemon()
+    first = fleet.daemon("pi", "keepalive_s = 4")
     fleet.push(affine(2))
     twin = fleet.daemon("pi", start=False, folder=fleet.folder / "twin").start(ready=False)
     for daemon in (first, twin):

@@ -101,7 +101,9 @@ class Wire:
         self.client.on_socket_open = lambda _c, _u, opened: opened.setsockopt(
             socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
         )
-        self.client.connect("127.0.0.1", port, properties=wishes if v5 else None)
+        # Mosquitto 2.0.11 saves no session that began with a clean start.
+        session = {"properties": wishes, "clean_start": not persistent} if v5 else {}
+        self.client.connect("127.0.0.1", port, **session)
         self.client.loop_start()
         assert connected.wait(30)
 

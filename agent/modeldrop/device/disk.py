@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from modeldrop.protocol.errors import Code, Unavailable
+from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
 
 T = TypeVar("T")
 
@@ -22,8 +22,9 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         while not task.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
-        if not task.cancelled():
-            task.exception()
+        # An expected failure no longer matters, but a bug always does.
+        with contextlib.suppress(ModeldropError, OSError):
+            task.result()
         raise
 
 

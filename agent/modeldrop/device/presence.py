@@ -25,7 +25,6 @@ from modeldrop.transport.session import Session
 log = logging.getLogger(__name__)
 
 _TWIN_MEMORY_S = 300.0
-_TWIN_RETRY_S = 60.0
 
 
 class Presence:
@@ -109,7 +108,7 @@ class Presence:
 
     def _set_retry(self) -> None:
         for session in (self._session, *self._intake.sessions):
-            session.min_retry_s = _TWIN_RETRY_S if self._has_twin() else 0.0
+            session.min_retry_s = 2.0 * self._host.config.keepalive_s if self._has_twin() else 0.0
 
     def _status(self, state: str) -> Status:
         machine = self._host.machine
