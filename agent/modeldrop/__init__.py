@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from modeldrop.fleet.progress import Notice
     from modeldrop.fleet.requests import Result
     from modeldrop.fleet.view import Device
+    from modeldrop.fleet.wishes import Snapshot
     from modeldrop.protocol.errors import ModeldropError, Rejected, Unavailable
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "Outcome",
     "Rejected",
     "Result",
+    "Snapshot",
     "Unavailable",
 ]
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "Outcome": "fleet.outcome",
     "Rejected": "protocol.errors",
     "Result": "fleet.requests",
+    "Snapshot": "fleet.wishes",
     "Unavailable": "protocol.errors",
 }
 

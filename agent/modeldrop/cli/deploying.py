@@ -11,10 +11,12 @@ from typer import Argument, Exit, Option
 from modeldrop.cli.options import Broker, Json, Signing, To, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
-from modeldrop.cli.terminal import emit_json, say, table, warn
+from modeldrop.cli.terminal import counted, emit_json, say, table, warn
 from modeldrop.fleet.client import Client
 from modeldrop.fleet.outcome import DeploymentError, Outcome
 from modeldrop.protocol.text import printable
+
+_AS_EXPECTED = ("done", "queued", "untouched")
 
 Model = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
 Models = Annotated[
@@ -40,7 +42,9 @@ def push(
 ) -> None:
     """Sign and publish a model, and wait until the devices serve it."""
     options = naming.arguments() | preparation.arguments() | vars(gating) | vars(delivery)
-    _deploy(Client.push, models, options | {"pin": pin}, signing, to, wait, broker, json)
+    deploy(
+        Client.push, models, options | {"pin": pin} | wait.arguments(), signing, to, broker, json
+    )
 
 
 @grouped
@@ -57,9 +61,9 @@ def rollback(
     broker: Broker,
     json: Json = False,
 ) -> None:
-    """Go back to an earlier release."""
-    options = {"version": version, "pin": pin}
-    _deploy(Client.rollback, [name], options, signing, to, wait, broker, json)
+    """Go back to an earlier release, or halt an unfinished rollout."""
+    options = {"version": version, "pin": pin, **wait.arguments()}
+    deploy(Client.rollback, [name], options, signing, to, broker, json)
 
 
 @grouped
@@ -74,7 +78,7 @@ def remove(
     json: Json = False,
 ) -> None:
     """Take a model off devices."""
-    _deploy(Client.remove, [name], {"pin": pin}, signing, to, wait, broker, json)
+    deploy(Client.remove, [name], {"pin": pin, **wait.arguments()}, signing, to, broker, json)
 
 
 @grouped
@@ -82,7 +86,7 @@ def withdraw(
     *, name: Model, signing: Signing, to: To, wait: Wait, broker: Broker, json: Json = False
 ) -> None:
     """Drop a target's own claim or pin, so that its devices follow their other targets."""
-    _deploy(Client.withdraw, [name], {}, signing, to, wait, broker, json)
+    deploy(Client.withdraw, [name], wait.arguments(), signing, to, broker, json)
 
 
 @grouped
@@ -110,13 +114,12 @@ def prune(
     raise Exit(1 if any(result.skipped for result in results) else 0)
 
 
-def _deploy(
+def deploy(
     method: Callable[..., Outcome],
     subjects: list[Any],
     options: dict[str, Any],
     signing: Signing,
     to: To,
-    wait: Wait,
     broker: Broker,
     json: bool,
 ) -> None:
@@ -124,7 +127,7 @@ def _deploy(
     error = None
     with broker.client(trust=signing.trust) as client, shown() as show:
         try:
-            outcome = method(client, *subjects, **options, **wait.arguments(), on_progress=show)
+            outcome = method(client, *subjects, **options, on_progress=show)
         except DeploymentError as failure:
             outcome, error = failure.outcome, failure
     report(outcome, error, json)
@@ -134,10 +137,19 @@ def report(outcome: Outcome, error: DeploymentError | None, json: bool) -> None:
     if json:
         emit_json(asdict(outcome) | ({"code": error.code, "error": error.message} if error else {}))
     else:
-        counts = Counter(device.state for device in outcome.devices)
-        summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+        if outcome.state == "planned":
+            for number, wave in enumerate(outcome.waves, 1):
+                names = [device.device for device in outcome.devices if device.wave == number]
+                say(f"wave {number} ({wave}): {' '.join(names) or 'no further device'}")
+        if exceptions := [d for d in outcome.devices if d.state not in _AS_EXPECTED]:
+            rows = (
+                [d.device, d.state, ": ".join(filter(None, [d.code, d.detail]))] for d in exceptions
+            )
+            table(["device", "state", "why"], rows)
+        summary = counted(Counter(device.state for device in outcome.devices))
         subject = " ".join(filter(None, [outcome.model, outcome.version, "on", outcome.target]))
-        say(f"{subject}: {summary or outcome.state}")
+        dry = "; nothing was published" if outcome.state == "planned" else ""
+        say(f"{subject}: {summary or outcome.state}{dry}")
     if error:
         warn(printable(f"error ({error.code}): {error}"))
         raise Exit(3 if outcome.state == "unconfirmed" else 1)

@@ -1,6 +1,7 @@
 """Showing an operation's notices: bars in a terminal, and one line a change in a log."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
@@ -10,6 +11,9 @@ from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.text import printable
 
 _MAX_BARS = 12
+_MAX_FOLLOWED = 24
+"""Of more devices than this, only the counts and the troubles are shown."""
+_COUNTS_EVERY_S = 2.0
 
 
 @contextlib.contextmanager
@@ -17,8 +21,18 @@ def shown() -> Iterator[Notify]:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bars: dict[str, TaskID] = {}
     said: dict[str, str] = {}
+    many, counts_due = False, 0.0
 
     def show(notice: Notice) -> None:
+        nonlocal many, counts_due
+        if notice.kind == "fleet":
+            many = (notice.total or 0) > _MAX_FOLLOWED
+            if many and time.monotonic() > counts_due:
+                counts_due = time.monotonic() + _COUNTS_EVERY_S
+                warn(notice.text)
+            return
+        if many and notice.device and not notice.code and notice.device not in bars:
+            return
         subject = notice.device or notice.kind
         text = f"{notice.device}: {notice.text}" if notice.device else notice.text
         if notice.kind == "upload":

@@ -1,13 +1,16 @@
 """Output. Text from files and devices is untrusted: it is never markup or an escape sequence."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from modeldrop.protocol.text import printable
+
+_MAX_COLUMN_CELLS = 72
 
 out = Console(highlight=False)
 err = Console(highlight=False, stderr=True)
@@ -38,6 +41,25 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # In a pipe, a row stays on one line.
     console = out if out.is_terminal else Console(highlight=False, width=10_000)
     console.print(grid(headers, rows))
+
+
+def aligned(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """A line a row, at a pace that suits thousands. A cell that is too long shifts only its row."""
+    cells = [[printable(str(cell)) for cell in row] for row in (headers, *rows)]
+    sizes = [[len(cell) if cell.isascii() else cell_len(cell) for cell in row] for row in cells]
+    widths = [
+        max(row[at] for row in sizes if at < len(row) and row[at] <= _MAX_COLUMN_CELLS)
+        for at in range(len(headers))
+    ]
+    for row, used in zip(cells, sizes, strict=True):
+        padded = (
+            c + " " * (width - size) for c, size, width in zip(row, used, widths, strict=False)
+        )
+        yield "  ".join(padded).rstrip()
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {what}" for what, count in sorted(counts.items()))
 
 
 def emit_json(value: object) -> None:

@@ -1,36 +1,37 @@
-"""The Python API. Its work runs on an event loop in a thread of its own."""
+"""The Python API."""
 
 import asyncio
 import concurrent.futures
 import contextlib
-import os
-import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-from pydantic import ValidationError
+from typing import Any, Self, Unpack
 
 from modeldrop.config.loading import load_config
-from modeldrop.fleet import deploying, requests
+from modeldrop.fleet import audit, deploying, promoting, requests, staging
+from modeldrop.fleet import waves as wave_rules
 from modeldrop.fleet.asking import Asker
+from modeldrop.fleet.background import Background
 from modeldrop.fleet.connection import connect
-from modeldrop.fleet.deploying import Desk, Terms
+from modeldrop.fleet.desk import Desk, check_target, desk
+from modeldrop.fleet.forgetting import forget
+from modeldrop.fleet.history import Entry, history
 from modeldrop.fleet.outcome import Outcome, Until, Waiting
 from modeldrop.fleet.packing import Contents
-from modeldrop.fleet.progress import Notify, ignore
+from modeldrop.fleet.progress import Notice, Notify, ignore
 from modeldrop.fleet.pruning import Pruned, prune
 from modeldrop.fleet.requests import Input, Result
+from modeldrop.fleet.rollout import Order, roll_out
 from modeldrop.fleet.signer import Signer
+from modeldrop.fleet.terms import ReleaseOptions, StrPath, checked, optional_path, read_options
 from modeldrop.fleet.view import Device, watch
-from modeldrop.protocol.deployment import Gates
-from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.schema import first_problem
+from modeldrop.fleet.wishes import Snapshot, snapshot
+from modeldrop.protocol.deployment import RolloutPlan
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.topics import check_name, device_target, group_target
 
-T = TypeVar("T")
-StrPath = str | os.PathLike[str]
 Passphrase = str | Callable[[], str | None] | None
+Waves = str | Sequence[str | int]
 
 
 class Client:
@@ -44,12 +45,8 @@ class Client:
     def __init__(
         self, broker: str | None = None, *, config: StrPath | None = None, **settings: Any
     ) -> None:
-        self._config = load_config(_path(config), {"broker": broker, **settings})
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="modeldrop", daemon=True
-        )
-        self._thread.start()
+        self._config = load_config(optional_path(config), {"broker": broker, **settings})
+        self._background = Background()
         self._resources = contextlib.AsyncExitStack()
         self._asker: Asker | None = None
         self._connecting = asyncio.Lock()
@@ -62,11 +59,7 @@ class Client:
 
     def close(self) -> None:
         """Cancel what is unfinished, and disconnect."""
-        if not self._loop.is_closed():
-            self._run(self._shut())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        self._background.close(self._resources.aclose)
 
     def infer(
         self,
@@ -106,7 +99,7 @@ class Client:
             raise Rejected(Code.BAD_INPUT, "name either a device or a group")
         check_name(model, "model")
         payload, user = requests.encode(job, parameters or {})
-        return self._start(self._ask(target, model, payload, user, timeout))
+        return self._background.start(self._ask(target, model, payload, user, timeout))
 
     def push(
         self,
@@ -114,72 +107,90 @@ class Client:
         *variants: StrPath,
         key: StrPath,
         to: str,
-        name: str | None = None,
-        version: str | None = None,
-        labels: StrPath | None = None,
-        label_offset: int | None = None,
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
-        recipe: StrPath | None = None,
-        samples: Sequence[StrPath | tuple[StrPath, str | None]] = (),
-        params: StrPath | None = None,
-        optimize: bool = False,
         pin: bool = False,
+        wait: Until | None = "serving",
+        timeout: float = 120.0,
+        min_devices: int = 1,
+        passphrase: Passphrase = None,
+        on_progress: Notify = ignore,
+        **options: Unpack[ReleaseOptions],
+    ) -> Outcome:
+        """Publish a release to `to` ("all", "groups/G" or "devices/D"), and wait for its devices.
+
+        Each argument means what the option of that name does in `modeldrop push`. `options` are
+        name, version, annotations, labels, label_offset, mean, std, recipe, samples, params,
+        optimize, allow_interface_change, probation, probation_jobs, max_latency_ms,
+        max_memory_mib, shadow, shadow_jobs, shadow_share, mirror, mirror_dir and spread. Once the
+        release is published, a refusal or a timeout is a `DeploymentError` with the `outcome`.
+        """
+        contents, terms = read_options((model, *variants), options, pin=pin)
+        waiting = Waiting(wait, timeout, min_devices)
+        name, act = _named(contents, options, lambda w: deploying.push(w, contents, terms, waiting))
+        return self._deploy(name, to, key, passphrase, on_progress, act)
+
+    def rollout(
+        self,
+        model: StrPath,
+        *variants: StrPath,
+        key: StrPath,
+        to: str,
+        waves: Waves = "1,10%,100%",
+        max_error_rate: float | None = None,
+        max_p99_ms: float | None = None,
+        min_jobs: int = 0,
+        dry_run: bool = False,
+        timeout: float = 300.0,
+        min_devices: int = 1,
+        passphrase: Passphrase = None,
+        on_progress: Notify = ignore,
+        **options: Unpack[ReleaseOptions],
+    ) -> Outcome:
+        """`push` in gated waves. Call it again, on any machine, to go on after an interruption.
+
+        A halt, or a wave that has not passed in time, is a `DeploymentError` with the `outcome`.
+        """
+        contents, terms = read_options((model, *variants), options)
+        plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
+        order = Order(plan, timeout, min_devices, dry_run)
+        name, act = _named(contents, options, lambda w: roll_out(w, contents, terms, order))
+        return self._deploy(name, to, key, passphrase, on_progress, act)
+
+    def promote(
+        self,
+        name: str,
+        *,
+        key: StrPath,
+        from_: str,
+        to: str,
         allow_interface_change: bool = False,
-        probation: float = 60.0,
-        probation_jobs: int = 3,
-        max_latency_ms: float | None = None,
-        max_memory_mib: float | None = None,
-        shadow: float | None = None,
-        shadow_jobs: int = 50,
-        shadow_share: float = 0.25,
-        annotations: Mapping[str, str] | None = None,
-        mirror: str | None = None,
-        mirror_dir: StrPath | None = None,
-        spread: float = 0.0,
+        waves: Waves | None = None,
+        max_error_rate: float | None = None,
+        max_p99_ms: float | None = None,
+        min_jobs: int = 0,
+        dry_run: bool = False,
         wait: Until | None = "serving",
         timeout: float = 120.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
     ) -> Outcome:
-        """Publish a release to `to` ("all", "groups/G" or "devices/D"), and wait for its devices.
+        """Give `to` the release that the target `from_` has proved: at once, or in `waves`."""
+        check_target(from_)
+        how: Waiting | Order = Waiting(wait, timeout, min_devices)
+        if waves is not None and wait is None:
+            raise Rejected(
+                Code.BAD_INPUT, "waves are waited for, so --no-wait does not go with them"
+            )
+        if waves is not None:
+            plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
+            how = Order(plan, timeout, min_devices, dry_run)
+        elif dry_run or min_jobs or (max_error_rate, max_p99_ms) != (None, None):
+            raise Rejected(Code.BAD_INPUT, "limits and --dry-run go with --waves")
 
-        Each argument means what the option of that name does in `modeldrop push`. Once the
-        release is published, a refusal or a timeout is a `DeploymentError` with the `outcome`.
-        """
-        pairs = (sample if isinstance(sample, tuple) else (sample, None) for sample in samples)
-        contents = Contents(
-            [Path(path) for path in (model, *variants)],
-            version,
-            _path(labels),
-            label_offset,
-            [mean] if isinstance(mean, int | float) else mean,
-            [std] if isinstance(std, int | float) else std,
-            _path(recipe),
-            [(Path(path), label) for path, label in pairs],
-            _path(params),
-            optimize,
-        )
-        shadowing = {"agreement": shadow, "jobs": shadow_jobs, "share": shadow_share}
-        gates = make_gates(
-            probation_s=probation,
-            probation_jobs=probation_jobs,
-            max_latency_ms=max_latency_ms,
-            max_memory_mib=max_memory_mib,
-            shadow=None if shadow is None else shadowing,
-        )
-        terms = Terms(
-            gates, pin, allow_interface_change, annotations or {}, mirror, _path(mirror_dir), spread
-        )
+        async def act(work: Desk) -> Outcome:
+            return await promoting.promote(work, from_, allow_interface_change, how)
 
-        async def push(work: Desk) -> Outcome:
-            if name is None:
-                deploying.check_name_is_meant(work)
-            return await deploying.push(work, contents, terms, Waiting(wait, timeout, min_devices))
-
-        chosen = deploying.default_name(contents) if name is None else name
-        return self._deploy(chosen, to, key, passphrase, on_progress, push)
+        return self._deploy(name, to, key, passphrase, on_progress, act, wide=True)
 
     def rollback(
         self,
@@ -195,7 +206,10 @@ class Client:
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
     ) -> Outcome:
-        """Go back to the release before the present one, or to an earlier `version`."""
+        """Go back to the release before the present one, or to an earlier `version`.
+
+        With no `version`, an unfinished rollout is halted instead.
+        """
         waiting = Waiting(wait, timeout, min_devices)
         return self._deploy(
             name,
@@ -249,13 +263,49 @@ class Client:
         async def read() -> dict[str, Device]:
             async with connect(self._config) as connection, watch(connection) as view:
                 view.require_whole()
-                return dict(sorted(view.devices.items()))
+                return snapshot(view).devices
 
-        return self._run(read())
+        return self._background.run(read())
+
+    def watch(self, *, interval: float = 1.0) -> Generator[Snapshot]:
+        """The fleet now, and then every `interval` seconds. It outlasts a lost connection."""
+
+        async def follow() -> AsyncGenerator[Snapshot]:
+            async with connect(self._config) as connection, watch(connection) as view:
+                while True:
+                    yield snapshot(view)
+                    await asyncio.sleep(interval)
+                    if connection.session.link:
+                        with contextlib.suppress(Unavailable):  # the snapshot says so
+                            await view.catch_up()
+
+        return self._background.iterate(follow())
+
+    def events(
+        self, *, session: str | None = None, on_progress: Notify = ignore
+    ) -> Generator[dict[str, Any]]:
+        """The records that `modeldrop events` prints, from the first `next` on.
+
+        With a `session`, the broker keeps what happens between two calls that use that name.
+        """
+        if session is not None:
+            check_name(session, "session")
+        notice = Notice("note", "listening")
+        return self._background.iterate(
+            audit.records(self._config, session, lambda: on_progress(notice))
+        )
+
+    def history(self, name: str) -> list[Entry]:
+        """What each target has and had of a model. The keys in `trust` verify it."""
+        return self._background.run(history(self._config, check_name(name, "model")))
+
+    def forget(self, device: str) -> list[str]:
+        """Clear a retired device's reports and deployments, and return their topics."""
+        return self._background.run(forget(self._config, check_name(device, "device")))
 
     def prune(self, *, dry_run: bool = False) -> list[Pruned]:
         """Clear the blobs that no deployment, history, running push or device reaches."""
-        return self._run(prune(self._config, dry_run=dry_run))
+        return self._background.run(prune(self._config, dry_run=dry_run))
 
     def _deploy(
         self,
@@ -264,16 +314,18 @@ class Client:
         key: StrPath,
         passphrase: Passphrase,
         notify: Notify,
-        act: Callable[[Desk], Awaitable[T]],
-    ) -> T:
+        act: Callable[[Desk], Awaitable[Outcome]],
+        *,
+        wide: bool = False,
+    ) -> Outcome:
         ask = passphrase if callable(passphrase) else lambda: passphrase
         signer = Signer.load(Path(key), ask, self._config.trust)
 
-        async def deploy() -> T:
-            async with deploying.desk(self._config, signer, target, name, notify) as work:
+        async def deploy() -> Outcome:
+            async with desk(self._config, signer, target, name, notify, wide=wide) as work:
                 return await act(work)
 
-        return self._run(deploy())
+        return self._background.run(deploy())
 
     async def _ask(
         self, target: str, model: str, payload: bytes, user: dict[str, str], timeout_s: float
@@ -287,36 +339,29 @@ class Client:
         answer = await self._asker.ask(target, model, payload, user, timeout_s)
         return requests.decode(answer.payload, answer.user or {})
 
-    async def _shut(self) -> None:
-        await self._resources.aclose()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        if self._loop.is_closed():
-            work.close()
-            raise RuntimeError("the client is closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+def _named(
+    contents: Contents, options: ReleaseOptions, act: Callable[[Desk], Awaitable[Outcome]]
+) -> tuple[str, Callable[[Desk], Awaitable[Outcome]]]:
+    """The model's name, and `act` behind a check if that name is only a guess."""
+    if (name := options.get("name")) is not None:
+        return name, act
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._start(work)
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            future.cancel()
-            raise
-        except OSError as error:
-            raise Rejected(Code.BAD_INPUT, f"{error.filename}: {error.strerror}") from error
+    async def carefully(work: Desk) -> Outcome:
+        staging.check_name_is_meant(work)
+        return await act(work)
+
+    return staging.default_name(contents), carefully
 
 
-def make_gates(**fields: Any) -> Gates:
-    try:
-        return Gates.model_validate(fields)
-    except ValidationError as error:
-        raise Rejected(Code.BAD_INPUT, first_problem(error)) from None
-
-
-def _path(path: StrPath | None) -> Path | None:
-    return None if path is None else Path(path)
+def _plan(
+    target: str, waves: Waves, max_error_rate: float | None, max_p99_ms: float | None, min_jobs: int
+) -> RolloutPlan:
+    return checked(
+        RolloutPlan,
+        target=check_target(target),
+        waves=wave_rules.parse(waves),
+        max_error_rate=max_error_rate,
+        max_p99_ms=max_p99_ms,
+        min_jobs=min_jobs,
+    )

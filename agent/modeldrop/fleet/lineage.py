@@ -1,6 +1,7 @@
 """What a new deployment inherits from those before it: sequence, history and versions."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -8,7 +9,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from modeldrop.fleet.signer import Signer
-from modeldrop.fleet.view import View
+from modeldrop.fleet.view import Device, View
 from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, Past, winner
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.phases import REFUSED
@@ -26,7 +27,6 @@ class Lineage:
     current: Claim | None
     """The deployment that the target obeys now."""
     failed: frozenset[str]
-    """Releases that the target's devices refused, and that none of them serves."""
     versions: dict[str, str]
     interface_since: int
 
@@ -37,16 +37,13 @@ class Lineage:
         covering = (
             devices[0].targets if devices and target.startswith("devices/") else (ALL, target)
         )
-        reports = [report for device in devices if (report := device.models.get(model))]
-        refused = {r.update.release for r in reports if r.update and r.update.phase in REFUSED}
-        served = {r.serving.release for r in reports if r.serving}
         deployments = [claim.deployment for claim in claims]
         return cls(
             target,
             model,
             max([time.time_ns() // 1_000_000, *(d.sequence + 1 for d in deployments)]),
             winner(claims, covering),
-            frozenset(filter(None, refused - served)),
+            failed_releases(devices, model),
             {version: content for d in deployments for version, content in d.versions.items()},
             max((d.gates.interface_since for d in deployments if d.target in covering), default=0),
         )
@@ -57,7 +54,8 @@ class Lineage:
 
     def history(self, new_release: str) -> tuple[Past, ...]:
         left_out = {new_release, *self.failed}
-        return tuple(past for past in self.releases() if past.release not in left_out)[:MAX_HISTORY]
+        proved = self.current.deployment.proved_releases() if self.current else ()
+        return tuple(past for past in proved if past.release not in left_out)[:MAX_HISTORY]
 
     def with_version(self, version: str, content: str) -> dict[str, str]:
         if self.versions.get(version, content) != content:
@@ -79,9 +77,21 @@ class Lineage:
                 target=self.target,
                 model=self.model,
                 sequence=self.sequence,
-                issued_at=datetime.now(UTC).isoformat(timespec="seconds"),
+                issued_at=issued_now(),
                 gates=(gates or Gates()).model_copy(update={"interface_since": since}),
                 **{"versions": self.versions} | fields,
             )
         except ValidationError as error:
             raise Rejected(Code.BAD_INPUT, first_problem(error)) from None
+
+
+def failed_releases(devices: Iterable[Device], model: str) -> frozenset[str]:
+    """Those that the devices refused, and that none of them serves."""
+    reports = [report for device in devices if (report := device.models.get(model))]
+    refused = {r.update.release for r in reports if r.update and r.update.phase in REFUSED}
+    served = {r.serving.release for r in reports if r.serving}
+    return frozenset(filter(None, refused - served))
+
+
+def issued_now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

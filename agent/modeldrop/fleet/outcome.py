@@ -1,36 +1,46 @@
 """Whether the devices that a deployment addresses have obeyed it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.view import Device, View
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
-from modeldrop.protocol.errors import Code, ModeldropError
+from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
 from modeldrop.protocol.phases import REFUSED, Phase
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Event, ModelStatus, Progress
 
 Until = Literal["serving", "active"]
+Repair = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class DeviceOutcome:
-    """`state` is `done`, `failed`, `pinned`, `outranked`, `waiting` or `offline`."""
+    """`state` is `done`, `failed`, `pinned`, `outranked`, `waiting` or `offline`.
+
+    A rollout adds `queued`, `skipped`, `blocked`, `rolled_back` and `untouched`.
+    """
 
     device: str
     state: str
     phase: str | None = None
     code: str | None = None
     detail: str | None = None
+    wave: int | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`state` is `done`, `published` (nobody was waited for), `failed` or `unconfirmed`."""
+    """`state` is `done`, `published` (nobody was waited for), `failed` or `unconfirmed`.
+
+    A rollout adds `planned` and `halted`.
+    """
 
     state: str
     model: str
@@ -39,6 +49,13 @@ class Outcome:
     version: str | None
     release: str | None
     devices: tuple[DeviceOutcome, ...] = ()
+    waves: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, deployment: Deployment, state: str, devices: Iterable[DeviceOutcome]) -> Self:
+        d, by_name = deployment, tuple(sorted(devices, key=lambda device: device.device))
+        waves = d.rollout.waves if d.rollout else ()
+        return cls(state, d.model, d.target, d.sequence, d.version, d.release, by_name, waves)
 
 
 class DeploymentError(ModeldropError):
@@ -56,13 +73,15 @@ class Waiting:
     min_devices: int = 1
 
 
-def judge(device: Device, deployment: Deployment, key_id: str, until: Until) -> DeviceOutcome:
+def judge(
+    device: Device, deployment: Deployment, key_id: str | None, until: Until
+) -> DeviceOutcome:
     """Where one device stands with one deployment."""
     report, name = device.models.get(deployment.model) or ModelStatus(), device.name
     update, serving = report.update, report.serving
     pending = "waiting" if device.state == "online" else "offline"
     if report.seen.get(deployment.target, -1) < deployment.sequence:
-        if device.status and key_id not in device.status.keys and pending == "waiting":
+        if pending == "waiting" and key_id and device.status and key_id not in device.status.keys:
             why = f"it does not trust key {key_id}"
             return DeviceOutcome(name, "failed", None, Code.UNTRUSTED_KEY, why)
         return DeviceOutcome(name, pending)
@@ -87,47 +106,93 @@ def judge(device: Device, deployment: Deployment, key_id: str, until: Until) -> 
     return DeviceOutcome(name, state, update.phase, update.code, detail)
 
 
-class Confirmation:
-    """Make it before the deployment is published, so that no refusal is missed."""
+def among(devices: Iterable[DeviceOutcome], *states: str) -> list[DeviceOutcome]:
+    return [device for device in devices if device.state in states]
 
-    def __init__(self, view: View, deployment: Deployment, key_id: str, notify: Notify) -> None:
-        self._view, self._deployment, self._key_id, self._notify = view, deployment, key_id, notify
-        self._refusals: dict[tuple[str, str | None], Event] = {}
+
+def misses_a_blob(devices: Iterable[DeviceOutcome]) -> bool:
+    return any(device.code in (Code.BLOB_MISSING, Code.BLOB_CORRUPT) for device in devices)
+
+
+class Teller:
+    """Turns devices' standings into a notice for each change."""
+
+    def __init__(self, view: View, model: str, notify: Notify) -> None:
+        self._view, self._model, self._notify = view, model, notify
         self._told: dict[str, tuple[DeviceOutcome, Progress | None]] = {}
+        self._counts = Counter[str]()
+
+    def tell(self, devices: Sequence[DeviceOutcome]) -> None:
+        if (counts := Counter(device.state for device in devices)) != self._counts:
+            self._counts = counts
+            text = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+            self._notify(Notice("fleet", text, done=counts["done"], total=len(devices)))
+        for outcome in devices:
+            report = self._view.devices[outcome.device].models.get(self._model)
+            update = report.update if report and outcome.phase else None
+            progress = update.progress if update else None
+            if self._told.get(outcome.device) != (outcome, progress):
+                self._told[outcome.device] = outcome, progress
+                stage = outcome.phase if outcome.state != "offline" else None
+                text = ": ".join(
+                    filter(None, [stage or outcome.state, outcome.code, outcome.detail])
+                )
+                done, total = (progress.done, progress.total) if progress else (None, None)
+                self._notify(Notice("device", text, outcome.device, done, total, outcome.code))
+
+
+class Confirmation:
+    """Make it before the deployment is published, so that no refusal is missed.
+
+    The devices in `left_out` are listed as given there, and decide nothing.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        deployment: Deployment,
+        key_id: str,
+        notify: Notify,
+        left_out: Mapping[str, DeviceOutcome] | None = None,
+    ) -> None:
+        self._view, self._deployment, self._key_id = view, deployment, key_id
+        self._teller, self._left_out = Teller(view, deployment.model, notify), left_out or {}
+        self._refusals: dict[tuple[str, str | None], Event] = {}
         view.on_event = self._heard
 
     async def wait(
-        self, envelope: bytes, waiting: Waiting, repair: Callable[[], Awaitable[None]] | None = None
+        self, envelope: bytes, waiting: Waiting, repair: Repair | None = None
     ) -> Outcome:
         """`repair` is called once if a device misses a blob."""
         if waiting.until is None:
             return self._outcome("published", ())
         ends, digest = time.monotonic() + waiting.timeout_s, digest_of(envelope)
         while True:
+            with contextlib.suppress(TimeoutError, Unavailable):  # it is published, so wait on
+                async with asyncio.timeout(max(1.0, ends - time.monotonic())):
+                    await self._view.catch_up()
             began = time.monotonic()
             devices = tuple(
                 self._judge(device, digest, waiting.until)
                 for device in self._view.addressed(self._deployment.target)
+                if device.name not in self._left_out
             )
+            self._teller.tell(devices)
             if outcome := self._conclude(devices, waiting, out_of_time=began > ends):
                 return outcome
-            if repair and any(d.code in (Code.BLOB_MISSING, Code.BLOB_CORRUPT) for d in devices):
+            if repair and misses_a_blob(devices):
                 repair, _ = None, await repair()
-            # A large fleet is judged less often, so that judging never takes most of our time.
-            await asyncio.sleep(min(1.0, 4 * (time.monotonic() - began)))
-            await self._view.changed(min(1.0, max(0.0, ends - time.monotonic())))
+            await self._view.rest(began, ends)
 
     def _conclude(
         self, devices: tuple[DeviceOutcome, ...], waiting: Waiting, out_of_time: bool
     ) -> Outcome | None:
-        def among(*states: str) -> list[DeviceOutcome]:
-            return [device for device in devices if device.state in states]
-
-        if among("waiting") and not out_of_time:
+        busy, pinned = among(devices, "waiting"), among(devices, "pinned")
+        if busy and not out_of_time:
             return None
-        done, enough = len(among("done")), waiting.min_devices
-        hopeless = among("pinned") and done < enough and not among("waiting", "offline")
-        if refused := among("failed", "outranked") or (among("pinned") if hopeless else []):
+        done, enough = len(among(devices, "done")), waiting.min_devices
+        hopeless = done < enough and not among(devices, "waiting", "offline")
+        if refused := among(devices, "failed", "outranked") or (pinned if hopeless else []):
             first = refused[0]
             raise DeploymentError(
                 first.code or Code.CONFLICT,
@@ -135,7 +200,7 @@ class Confirmation:
                 f"{first.device}: {first.detail}",
                 self._outcome("failed", devices),
             )
-        if done >= enough and not among("waiting"):
+        if done >= enough and not busy and self._view.is_current():
             self._view.require_whole()
             return self._outcome("done", devices)
         if not out_of_time:
@@ -148,22 +213,13 @@ class Confirmation:
         )
 
     def _judge(self, device: Device, envelope: str, until: Until) -> DeviceOutcome:
-        outcome = judge(device, self._deployment, self._key_id, until)
         if refusal := self._refusals.get((device.name, envelope)):
-            outcome = DeviceOutcome(device.name, "failed", None, refusal.code, refusal.detail)
-        report = device.models.get(self._deployment.model)
-        progress = report.update.progress if report and report.update and outcome.phase else None
-        if self._told.get(device.name) != (outcome, progress):
-            self._told[device.name] = outcome, progress
-            words = [outcome.phase or outcome.state, outcome.code, outcome.detail]
-            done, total = (progress.done, progress.total) if progress else (None, None)
-            self._notify(Notice("device", ": ".join(filter(None, words)), device.name, done, total))
-        return outcome
+            return DeviceOutcome(device.name, "failed", None, refusal.code, refusal.detail)
+        return judge(device, self._deployment, self._key_id, until)
 
     def _heard(self, event: Event) -> None:
         if event.event == "refused" and event.model == self._deployment.model:
             self._refusals[event.device, event.envelope] = event
 
     def _outcome(self, state: str, devices: tuple[DeviceOutcome, ...]) -> Outcome:
-        d = self._deployment
-        return Outcome(state, d.model, d.target, d.sequence, d.version, d.release, devices)
+        return Outcome.of(self._deployment, state, (*devices, *self._left_out.values()))

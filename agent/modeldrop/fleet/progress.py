@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Notice:
-    """`kind` is `note`, `upload` or `device`; more may come. `text` is for people."""
+    """`kind` is `note`, `upload`, `wave`, `device` or `fleet`; more may come. `text` is for people.
+
+    A `fleet` notice counts devices, and comes ahead of the `device` notices that it sums up.
+    """
 
     kind: str
     text: str
     device: str | None = None
     done: int | None = None
     total: int | None = None
+    code: str | None = None
 
 
 Notify = Callable[[Notice], None]

@@ -16,7 +16,7 @@ from modeldrop.protocol.topics import Address, is_name
 from modeldrop.transport.packets import Message
 
 _QUIET_S = 0.5
-_BATCH = 16
+_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -130,13 +130,11 @@ class _Pruner:
         self._check_undisturbed(model)
         await asyncio.gather(*(connection.retain(topic, b"") for topic in topics))
         try:
-            await connection.subscribe([self._topics.pending(model, "-")])
+            await connection.round_trip()
             self._check_undisturbed(model)
         except ModeldropError:
             await asyncio.gather(*(connection.retain(*blob) for blob in copies.items()))
             raise
-        finally:
-            connection.session.unsubscribe([self._topics.pending(model, "-")])
 
     def _check_undisturbed(self, model: str) -> None:
         if self._connection.session.link is not self._link:

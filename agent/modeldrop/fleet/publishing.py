@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import hashlib
 import shutil
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from modeldrop.fleet.connection import PATIENCE_S, Connection
 from modeldrop.fleet.packing import Packed
@@ -17,6 +19,8 @@ from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailabl
 from modeldrop.protocol.release import Release, decode_index
 from modeldrop.protocol.signing import sign, verify
 from modeldrop.transport import packets
+
+T = TypeVar("T")
 
 LEASE_S = 3600
 _UPLOADS_AT_ONCE = 8
@@ -72,27 +76,37 @@ async def already_there(connection: Connection, model: str, releases: Iterable[s
     return known
 
 
+async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """The first failure stops the rest."""
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await act(item)
+
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+
+
 async def upload(
     connection: Connection, model: str, packed: Packed, digests: Collection[str], notify: Notify
 ) -> int:
     """Return how many bytes were sent."""
     blobs = packed.cuttings.blobs
-    total, done, waiting = sum(blobs[digest].size for digest in digests), 0, iter(digests)
+    total, done = sum(blobs[digest].size for digest in digests), 0
 
-    async def send() -> None:
+    async def send(digest: str) -> None:
         nonlocal done
-        for digest in waiting:
-            data = packed.cuttings.read(digest)
-            await connection.retain(connection.topics.blob(model, digest), data)
-            done += len(data)
-            notify(Notice("upload", "uploading", done=done, total=total))
+        data = packed.cuttings.read(digest)
+        await connection.retain(connection.topics.blob(model, digest), data)
+        done += len(data)
+        notify(Notice("upload", "uploading", done=done, total=total))
 
-    senders = [asyncio.create_task(send()) for _ in range(_UPLOADS_AT_ONCE)]
-    try:
-        await asyncio.gather(*senders)
-    finally:
-        for sender in senders:
-            sender.cancel()
+    await for_each(digests, send, _UPLOADS_AT_ONCE)
     if not digests:
         return 0
     # On MQTT 3.1.1 a broker acknowledges what its ACL or its size limit makes it drop.
@@ -105,8 +119,9 @@ async def upload(
             raise
         raise Rejected(
             Code.BROKER_REFUSED,
-            f"the broker did not keep a blob of {blobs[largest].size} bytes: it must allow retained "
-            f"messages of that size, and let this user write and read {connection.topics.blob('+', '+')}",
+            f"the broker did not keep a blob of {blobs[largest].size} bytes: it must allow "
+            "retained messages of that size, and let this user write and read "
+            + connection.topics.blob("+", "+"),
         ) from None
     return total
 
@@ -119,6 +134,11 @@ def fill_mirror(packed: Packed, folder: Path) -> None:
             draft.write_bytes(source)
         else:
             shutil.copyfile(source, draft)
+            with draft.open("rb") as copy:
+                unchanged = hashlib.file_digest(copy, "sha256").hexdigest() == digest
+            if not unchanged:
+                draft.unlink()
+                raise Rejected(Code.BAD_MODEL, f"{source} changed during the push: push again")
         draft.replace(folder / digest)
 
 
@@ -127,17 +147,18 @@ async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     target, model, envelope = deployment.target, deployment.model, sign(deployment, signer.private)
     own = verify(envelope, target=target, model=model, keys=signer.trusted)
     topic = view.connection.topics.desired(target, model)
-    await view.connection.retain(topic, envelope)
-    ends, outrun = time.monotonic() + _READ_BACK_S, view.desired.get(model, {}).get(target)
-    while (shown := view.desired.get(model, {}).get(target)) != envelope:
+    ends, outrun = 0.0, envelope
+    while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
         with contextlib.suppress(Rejected):
-            other = verify(shown or b"", target=target, model=model, keys=signer.trusted)
+            other = verify(shown, target=target, model=model, keys=signer.trusted)
             if other.age > own.age:
                 break
         if shown != outrun:
-            # An older push that ran beside ours wrote last, which would mislead a late device.
+            # Again if an older push beside ours wrote last, which would mislead a late device.
             outrun = shown
             await view.connection.retain(topic, envelope)
+            ends = ends or time.monotonic() + _READ_BACK_S
+            continue
         if time.monotonic() > ends:
             raise Rejected(
                 Code.BROKER_REFUSED,

@@ -4,19 +4,45 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from modeldrop.fleet.connection import Connection
 from modeldrop.protocol.deployment import Claim, Deployment
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import TrustedKeys, peek, verify
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Event, Health, ModelStatus, Status
 from modeldrop.protocol.topics import ALL, Address, device_target, is_name, targets_of
+from modeldrop.transport.link import Link
 from modeldrop.transport.packets import Message
 
-_MAX_REPORT_BYTES = 256 * 1024
+MAX_REPORT_BYTES = 256 * 1024
 _MISSED_BEATS = 3
+_CUT_SHORT = (
+    "the broker may have cut its listing short: use MQTT 5, name `devices` and `models` in the "
+    "config, or split a fleet of more than 65,000 between prefixes"
+)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the deployments on the broker ask of a device. A removal has no version."""
+
+    version: str | None
+    release: str | None
+    target: str
+    sequence: int
+    pin: bool
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A deployment that may be forged: to show, and never to obey or to sign again."""
+
+    deployment: Deployment
+    digest: str
+    key_id: str = ""
 
 
 @dataclass
@@ -31,6 +57,7 @@ class Device:
     """The Unix time of its last health message, where that can be told."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """What is wrong with each of its messages that could not be read, by topic."""
+    wanted: dict[str, Wanted] = field(default_factory=dict)
 
     @property
     def state(self) -> str:
@@ -47,6 +74,12 @@ class Device:
     def targets(self) -> tuple[str, ...]:
         return targets_of(self.name, self.status.groups if self.status else ())
 
+    @property
+    def drift(self) -> list[str]:
+        """The models of which it does not serve what is wanted."""
+        served = {name: m.serving.release for name, m in self.models.items() if m.serving}
+        return [name for name, wish in self.wanted.items() if served.get(name) != wish.release]
+
     def to_json(self) -> dict[str, Any]:
         return {
             "device": self.name,
@@ -55,6 +88,8 @@ class Device:
             "status": self.status.model_dump(mode="json") if self.status else None,
             "health": self.health.model_dump(mode="json") if self.health else None,
             "models": {name: m.model_dump(mode="json") for name, m in sorted(self.models.items())},
+            "wanted": {name: asdict(wish) for name, wish in self.wanted.items()},
+            "drift": self.drift,
             "unreadable": self.unreadable,
         }
 
@@ -62,8 +97,16 @@ class Device:
 class View:
     """Make one with `watch`."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(
+        self, connection: Connection, device: str | None, model: str | None, quiet_s: float
+    ) -> None:
         self.connection = connection
+        self._device, self._model, self._quiet_s = device, model, quiet_s
+        topics, who = connection.topics, device or "+"
+        self.filters = [
+            *(topics.desired(target, "+") for target in (ALL, "groups/+", "devices/+")),
+            *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
+        ]
         self.devices: dict[str, Device] = {}
         self.desired: dict[str, dict[str, bytes]] = {}
         """Envelopes, by model and then by target."""
@@ -71,6 +114,38 @@ class View:
         """False if the broker may have cut the listing short."""
         self.on_event: Callable[[Event], None] = lambda event: None
         self._changed = asyncio.Event()
+        self._listed_on: Link | None = None
+        self._verified: dict[tuple[str, str], tuple[TrustedKeys, Claim | None]] = {}
+        self._sighted: dict[tuple[str, str], Sighting | None] = {}
+
+    @property
+    def problem(self) -> str | None:
+        """Why the view may be out of date or incomplete, if it may."""
+        session = self.connection.session
+        if not self.is_current():
+            return f"the connection to {session.identity.endpoint} is lost, so this is out of date"
+        return None if self.whole else _CUT_SHORT
+
+    async def catch_up(self) -> None:
+        """List the fleet, unless this connection has. A lost one misses topics being cleared."""
+        connection, config = self.connection, self.connection.config
+        while not self.is_current():
+            if self._listed_on:
+                async with connection.patience():
+                    await connection.session.settled()
+                # Let the listing that the reconnection has brought about come to its end.
+                await connection.listing([], self._quiet_s)
+            for known in (self.devices, self.desired, self._verified, self._sighted):
+                known.clear()
+            link = connection.session.link
+            self.whole = await connection.listing(self.filters, self._quiet_s)
+            if config.devices or config.models:
+                devices = [self._device] if self._device else list(config.devices)
+                await _read_listed(self, devices, self._model)
+            self._listed_on = link or self._listed_on
+
+    def is_current(self) -> bool:
+        return self._listed_on is not None and self._listed_on is self.connection.session.link
 
     def addressed(self, target: str) -> list[Device]:
         return [d for _, d in sorted(self.devices.items()) if d.status and target in d.targets]
@@ -79,25 +154,33 @@ class View:
         """The model's deployments that `keys` signed."""
         found = []
         for target, envelope in self.desired.get(model, {}).items():
-            with contextlib.suppress(Rejected):
-                found.append(verify(envelope, target=target, model=model, keys=keys))
+            used, claim = self._verified.get((model, target), (None, None))
+            if used is not keys:
+                claim = None
+                with contextlib.suppress(Rejected):
+                    claim = verify(envelope, target=target, model=model, keys=keys)
+                self._verified[model, target] = keys, claim
+            if claim:
+                found.append(claim)
         return found
 
-    def unverified(self, model: str | None = None) -> Iterator[Deployment]:
+    def unverified(self, model: str | None = None) -> Iterator[Sighting]:
         for name in self.desired if model is None else [model]:
             for target, envelope in self.desired.get(name, {}).items():
-                with contextlib.suppress(Rejected):
-                    deployment = peek(envelope)
-                    if (deployment.target, deployment.model) == (target, name):
-                        yield deployment
+                if (name, target) not in self._sighted:
+                    self._sighted[name, target] = _sight(envelope, target, name)
+                if seen := self._sighted[name, target]:
+                    yield seen
 
     def require_whole(self) -> None:
         if not self.whole:
-            raise Unavailable(
-                Code.INCOMPLETE_LISTING,
-                "the broker may have cut its listing short: use MQTT 5, or name `devices` and "
-                "`models` in the config",
-            )
+            raise Unavailable(Code.INCOMPLETE_LISTING, _CUT_SHORT)
+
+    async def rest(self, began: float, ends: float) -> None:
+        """Wait for news after judging the fleet from `began` on, but not beyond `ends`."""
+        # A large fleet is judged less often, so that judging never takes most of our time.
+        await asyncio.sleep(min(1.0, 4 * (time.monotonic() - began)))
+        await self.changed(min(1.0, max(0.0, ends - time.monotonic())))
 
     async def changed(self, timeout_s: float) -> None:
         """Wait for news, or for the time to pass."""
@@ -112,11 +195,13 @@ class View:
         if address.kind == "desired" and is_name(address.model):
             by_target = self.desired.setdefault(address.model, {})
             by_target.pop(address.target, None)
+            for known in (self._verified, self._sighted):
+                known.pop((address.model, address.target), None)
             if message.payload:
                 by_target[address.target] = message.payload
         elif address.kind == "events":
             with contextlib.suppress(Rejected):
-                event = Event.decode(message.payload[:_MAX_REPORT_BYTES])
+                event = Event.decode(message.payload[:MAX_REPORT_BYTES])
                 # The topic, which an ACL guards, says who speaks.
                 self.on_event(event.model_copy(update={"device": address.device}))
         elif address.kind in ("status", "health", "models") and is_name(address.device):
@@ -128,9 +213,9 @@ class View:
         payload, part = message.payload, f"{address.kind}/{address.model}".rstrip("/")
         device.unreadable.pop(part, None)
         try:
-            if len(payload) > _MAX_REPORT_BYTES:
+            if len(payload) > MAX_REPORT_BYTES:
                 payload = b""
-                device.unreadable[part] = f"it has more than {_MAX_REPORT_BYTES} bytes"
+                device.unreadable[part] = f"it has more than {MAX_REPORT_BYTES} bytes"
             if address.kind == "status":
                 device.status = None
                 device.status = Status.decode(payload) if payload else None
@@ -146,6 +231,14 @@ class View:
             device.unreadable[part] = error.message
         if not (device.status or device.health or device.models or device.unreadable):
             del self.devices[device.name]
+
+
+def _sight(envelope: bytes, target: str, model: str) -> Sighting | None:
+    with contextlib.suppress(Rejected):
+        deployment = peek(envelope)
+        if (deployment.target, deployment.model) == (target, model):
+            return Sighting(deployment, digest_of(envelope))
+    return None
 
 
 def _sent_at(health: Health, message: Message) -> float | None:
@@ -168,20 +261,13 @@ async def watch(
     quiet_s: float = 0.08,
 ) -> AsyncIterator[View]:
     """One view a connection. `device` narrows the reports; `model` joins the config's list."""
-    view, topics, config = View(connection), connection.topics, connection.config
-    who = device or "+"
-    filters = [
-        *(topics.desired(target, "+") for target in (ALL, "groups/+", "devices/+")),
-        *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
-    ]
+    view = View(connection, device, model, quiet_s)
     with connection.handling(view.absorb):
         try:
-            view.whole = await connection.listing(filters, quiet_s)
-            if config.devices or config.models:
-                await _read_listed(view, [device] if device else list(config.devices), model)
+            await view.catch_up()
             yield view
         finally:
-            connection.session.unsubscribe(filters)
+            connection.session.unsubscribe(view.filters)
 
 
 async def _read_listed(view: View, devices: list[str], model: str | None) -> None:

@@ -124,6 +124,11 @@ class Deployment(Versioned):
         )
         return (own, *self.history)
 
+    def proved_releases(self) -> tuple[Past, ...]:
+        """`releases`, less the one that a wave is still trying."""
+        trying = self.rollout and self.is_step and not self.rollout.halt
+        return self.history if trying else self.releases()
+
 
 class Lease(Versioned):
     """Keeps `prune` off a model's blobs while a push uploads them."""
