@@ -5,8 +5,10 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from modeldrop.runtimes import base
 from rigs import variants
 from rigs.broker import Mosquitto
 from rigs.fleet import Fleet
@@ -79,6 +81,21 @@ def test_arm64_answers_macaw_on_litert(pi, corpus):
 def test_arm64_answers_macaw_on_a_cross_compiled_tvm_variant(pi, corpus):
     library = variants.compiled(corpus / MODEL, "tvm", "rpi4")
     assert names_the_parrot(pi, corpus, "compiled", library) == "tvm"
+
+
+@pytest.mark.parametrize(
+    "name", ["vww_f32", "resnet8_f32", "resnet_large_f32", "ultraface_slim_320"]
+)
+def test_arm64_gives_litert_s_outputs_from_a_library_for_rpi4(pi, corpus, name):
+    source = corpus / "models" / f"{name}.tflite"
+    model = base.load(base.Source("litert", {"model": str(source)}), 1)
+    signature, random = model.describe().signatures[0], np.random.default_rng(0)
+    job = {spec.name: random.random(np.abs(spec.shape), np.float32) for spec in signature.inputs}
+    pi.fleet.push(variants.compiled(source, "tvm", "rpi4"), name=name, timeout=600)
+    result = pi.fleet.client.infer(name, job, device=pi.name, timeout=120)
+    assert result.parameters["runtime"] == "tvm"
+    for output, array in model.infer(job, signature.name).items():
+        np.testing.assert_allclose(result.outputs[output], array, atol=2e-4, strict=True)
 
 
 @pytest.mark.parametrize("runtime", ["mnn", "onnx"])

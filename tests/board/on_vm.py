@@ -89,18 +89,23 @@ def test_package_installs_with_no_compiler_and_waits_for_a_config(vm):
     assert (vm.unit("UnitFileState"), vm.unit("ActiveState")) == ("enabled", "inactive")
 
 
+def test_enroll_with_no_login_starts_the_service(vm):
+    assert "This is device board-" in vm.run(f"{ENROLL} --ca-file /mnt/ca.crt")
+    assert vm.unit("ActiveState") == "active"
+
+
 def test_enroll_with_a_wrong_password_changes_nothing(vm):
-    vm.run("echo wrong >/root/wrong")
+    before = vm.run("echo wrong >/root/wrong; cat /etc/modeldrop/modeldrop.toml")
     output = vm.run(f"{ENROLL} {LOGIN.replace('/mnt/password', '/root/wrong')}", expect=1)
     assert "nothing was changed" in output
-    vm.run("test ! -e /etc/modeldrop/modeldrop.toml")
+    assert vm.run("cat /etc/modeldrop/modeldrop.toml") == before
 
 
-def test_enroll_starts_the_service_with_a_password_that_only_systemd_reads(site, vm):
+def test_enroll_again_adds_a_password_that_only_systemd_reads(site, vm):
     site.name = json.loads(vm.run(f"{ENROLL} {LOGIN} --group cameras --json"))["device"]
-    assert site.name.startswith("board-")
+    vm.until(lambda: said(site, "status").get("groups") == ["cameras"])
     vm.until(lambda: said(site, "health").get("ready"))
-    assert said(site, "status")["groups"] == ["cameras"]
+    assert "u'board'" in site.fleet.broker.log()
     assert vm.run(f"ps -o user:20= -p {vm.unit('MainPID')}") == "modeldrop"
     denied = vm.run("runuser -u modeldrop cat /etc/modeldrop/credentials/password", expect=1)
     assert "Permission denied" in denied
