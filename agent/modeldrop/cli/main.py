@@ -21,6 +21,7 @@ COMMANDS = {
     "history": "records.history",
     "events": "records.events",
     "forget": "records.forget",
+    "dashboard": "dashboard.dashboard",
     "rollout": "rollouts.rollout",
     "promote": "rollouts.promote",
     "rollback": "deploying.rollback",

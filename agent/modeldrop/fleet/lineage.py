@@ -72,6 +72,7 @@ class Lineage:
         self, *, gates: Gates | None = None, allow_interface_change: bool = False, **fields: Any
     ) -> Deployment:
         since = self.sequence if allow_interface_change else self.interface_since
+        fields.setdefault("versions", self.versions)
         try:
             return Deployment(
                 target=self.target,
@@ -79,7 +80,7 @@ class Lineage:
                 sequence=self.sequence,
                 issued_at=issued_now(),
                 gates=(gates or Gates()).model_copy(update={"interface_since": since}),
-                **{"versions": self.versions} | fields,
+                **fields,
             )
         except ValidationError as error:
             raise Rejected(Code.BAD_INPUT, first_problem(error)) from None

@@ -181,7 +181,8 @@ class Confirmation:
             if outcome := self._conclude(devices, waiting, out_of_time=began > ends):
                 return outcome
             if repair and misses_a_blob(devices):
-                repair, _ = None, await repair()
+                await repair()
+                repair = None
             await self._view.rest(began, ends)
 
     def _conclude(

@@ -141,7 +141,7 @@ class _Rollout:
             self._work.note(f"{self._work.target} has this release already")
             return self._outcome("planned", ())
         queue, taking = self._queue(), len(among(self._devices, "done", "waiting"))
-        everyone, wave_of = taking + len(queue), {}
+        everyone, wave_of = taking + len(queue), dict[str, int]()
         for number in range(self._wave(), len(self._waves) + 1):
             count = max(0, waves.goal(self._waves[number - 1], everyone) - taking)
             wave_of |= dict.fromkeys(queue[:count], number)
@@ -277,7 +277,9 @@ class _Rollout:
         for outcome in returned:
             plan = back[outcome.device].rollout
             state = "rolled_back" if outcome.state == "done" else outcome.state
-            devices[outcome.device] = replace(outcome, state=state, wave=plan and plan.wave)
+            devices[outcome.device] = replace(
+                outcome, state=state, wave=plan.wave if plan else None
+            )
         devices |= {outcome.device: outcome for outcome in failed}
         behind = [outcome.device for outcome in among(returned, "waiting", "failed")]
         raise DeploymentError(

@@ -222,7 +222,7 @@ class View:
             elif address.kind == "health":
                 device.health = None
                 device.health = Health.decode(payload) if payload else None
-                device.last_seen = device.health and _sent_at(device.health, message)
+                device.last_seen = _sent_at(device.health, message) if device.health else None
             elif is_name(address.model):
                 device.models.pop(address.model, None)
                 if payload:

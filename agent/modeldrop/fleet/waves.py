@@ -105,7 +105,7 @@ def bystander(
     return DeviceOutcome(name, QUEUED)
 
 
-def member(device: Device, step: Deployment, key_id: str) -> DeviceOutcome:
+def member(device: Device, step: Deployment, key_id: str | None) -> DeviceOutcome:
     """Where a device stands that was given the release. `done` is past every gate."""
     plan = step.rollout
     assert plan

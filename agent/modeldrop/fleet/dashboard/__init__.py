@@ -1,0 +1,1 @@
+"""A read-only page about a fleet, and its metrics for Prometheus."""

@@ -1,0 +1,126 @@
+"""A fleet in Prometheus's terms."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from modeldrop.fleet.view import Device
+from modeldrop.fleet.wishes import Snapshot
+from modeldrop.protocol.text import printable
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_MAX_LABEL_CHARS = 128
+_MAX_VALUE = 1e300
+_STATES = ("online", "silent", "offline", "stopped", "unknown")
+_DEVICE, _MODEL, _ROLLOUT = ("device",), ("device", "model"), ("model", "target", "version")
+_FAMILIES: dict[str, tuple[Sequence[str], str]] = {
+    "view_current": ((), "1 while the dashboard is connected and its listing is whole."),
+    "devices": (("state",), "Devices in each state."),
+    "device_online": (_DEVICE, "1 while the device is connected and its health is fresh."),
+    "device_ready": (_DEVICE, "1 while jobs reach the device."),
+    "device_last_seen_timestamp_seconds": (_DEVICE, "When its last health message was sent."),
+    "device_problems": (_DEVICE, "Problems that it reports, and reports that cannot be read."),
+    "device_temperature_celsius": (_DEVICE, "The board's temperature."),
+    "device_load": (_DEVICE, "The board's load average."),
+    "device_memory_available_bytes": (_DEVICE, "Memory that the daemon could still use."),
+    "device_disk_free_bytes": (_DEVICE, "Free space in the state folder."),
+    "model_info": ((*_MODEL, "version", "runtime", "variant"), "What serves."),
+    "model_update_info": ((*_MODEL, "version", "phase", "code"), "Where its update stands."),
+    "model_drift": (_MODEL, "1 while what serves is not what is wanted."),
+    "model_jobs_total": (_MODEL, "Jobs answered since the daemon started."),
+    "model_errors_total": (_MODEL, "Jobs answered with an error."),
+    "model_faults_total": (_MODEL, "Errors that were not the sender's."),
+    "model_skipped_frames_total": (_MODEL, "Frames of streams that gave way to newer ones."),
+    "model_worker_restarts_total": (_MODEL, "Workers that died."),
+    "model_queued_jobs": (_MODEL, "Jobs that wait."),
+    "model_latency_p50_seconds": (_MODEL, "Median time from receipt to answer, of recent jobs."),
+    "model_latency_p99_seconds": (_MODEL, "The 99th percentile of that time."),
+    "rollout_wave": (_ROLLOUT, "The wave that a rollout has reached."),
+    "rollout_halted": (_ROLLOUT, "1 if the rollout has halted."),
+    "rollout_devices": ((*_ROLLOUT, "state"), "The rollout's devices in each state."),
+}
+
+Sample = tuple[str, Sequence[str], float | None]
+
+
+def exposition(fleet: Snapshot) -> bytes:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_Fleet(fleet))
+    return generate_latest(registry)
+
+
+class _Fleet(Collector):
+    def __init__(self, fleet: Snapshot) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"modeldrop_{name}", text, labels=labels
+            )
+            for name, (labels, text) in _FAMILIES.items()
+        }
+        for name, labels, value in _samples(self._fleet):
+            # JSON's integers have no bound, and one that no float holds must not spoil the rest.
+            if value is not None and abs(value) < _MAX_VALUE:
+                shown = [printable(label[:_MAX_LABEL_CHARS]) for label in labels]
+                families[name].add_metric(shown, value)
+        yield from families.values()
+
+
+def _samples(fleet: Snapshot) -> Iterator[Sample]:
+    yield "view_current", (), fleet.problem is None
+    states = Counter(device.state for device in fleet.devices.values())
+    yield from (("devices", [state], states[state]) for state in _STATES)
+    for device in fleet.devices.values():
+        yield from _standing(device)
+        yield from _readings(device)
+    for rollout in fleet.rollouts:
+        which = [rollout.model, rollout.target, rollout.version or ""]
+        yield "rollout_wave", which, rollout.wave
+        yield "rollout_halted", which, rollout.state == "halted"
+        yield from (("rollout_devices", [*which, s], n) for s, n in rollout.devices.items())
+
+
+def _standing(device: Device) -> Iterator[Sample]:
+    who, online, health, drift = (
+        [device.name],
+        device.state == "online",
+        device.health,
+        device.drift,
+    )
+    yield "device_online", who, online
+    yield "device_ready", who, bool(online and health and health.ready)
+    yield "device_last_seen_timestamp_seconds", who, device.last_seen
+    yield "device_problems", who, len(device.unreadable) + len(health.problems if health else ())
+    for name, report in device.models.items():
+        if s := report.serving:
+            yield "model_info", [*who, name, s.version, s.runtime, s.variant], 1
+        if u := report.update:
+            yield "model_update_info", [*who, name, u.version or "", u.phase, u.code or ""], 1
+    yield from (("model_drift", [*who, name], name in drift) for name in device.wanted)
+
+
+def _readings(device: Device) -> Iterator[Sample]:
+    """Only while they are fresh: a dead board has no temperature."""
+    if device.state != "online" or not (health := device.health):
+        return
+    who = [device.name]
+    yield "device_temperature_celsius", who, health.temperature_c
+    yield "device_load", who, health.load
+    yield "device_memory_available_bytes", who, health.memory_available_bytes
+    yield "device_disk_free_bytes", who, health.disk_free_bytes
+    for name in sorted(health.models.keys() & device.models.keys()):
+        load, which = health.models[name], [*who, name]
+        yield "model_jobs_total", which, load.jobs
+        yield "model_errors_total", which, load.errors
+        yield "model_faults_total", which, load.faults
+        yield "model_skipped_frames_total", which, load.skipped
+        yield "model_worker_restarts_total", which, load.restarts
+        yield "model_queued_jobs", which, load.queue
+        yield "model_latency_p50_seconds", which, load.p50_ms and load.p50_ms / 1000
+        yield "model_latency_p99_seconds", which, load.p99_ms and load.p99_ms / 1000
