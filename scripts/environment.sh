@@ -25,6 +25,8 @@ debian_packages() {
 unpinned_environment() {
     local folder=$1 wanted
     shift
+    # Like an installed package, ours has its bytecode, even where Python is told to write none.
+    python3 -m compileall -q agent
     wanted=$(echo "$PWD $*" | cat - pyproject.toml constraints.txt scripts/*.txt | sha256sum)
     [ "$(cat "$folder/installed" 2>/dev/null)" = "$wanted" ] && return
     if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
