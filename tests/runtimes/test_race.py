@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import re
 import subprocess
 
 import numpy as np
@@ -90,6 +91,7 @@ def test_the_fastest_variant_wins_and_the_status_says_why(fleet, tmp_path):
     pi.until(lambda: served(pi)["runtime"] == "tvm")
     ranked = sorted(timings, key=lambda timing: timing["latency_ms"])
     assert [timing["variant"] for timing in ranked] == ["tvm", "onnx"]
+    assert re.search(r"runs on tvm, .*: tvm \S+ ms, onnx \S+ ms", fleet.cli("status").stdout)
 
 
 def test_a_plain_library_is_served_with_each_parameter_file(fleet, tmp_path):
@@ -154,6 +156,7 @@ def test_variants_that_crash_or_differ_lose_the_race_and_nothing_else(fleet, aff
     assert (served(pi)["runtime"], set(dropped)) == ("litert", {"tvm", "mnn", "onnx"})
     assert "Illegal instruction" in dropped["tvm"]
     assert "output y" in dropped["mnn"]
+    assert re.search("dropped tvm: .*Illegal instruction", fleet.cli("status").stdout)
 
     pi.stop()
     assert pi.start().ask("m")["parameters"]["runtime"] == "litert"

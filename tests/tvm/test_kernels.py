@@ -63,6 +63,15 @@ def test_a_branching_chain_joins_the_convolution_before_it(compiled, net):
     library.assert_agrees()
 
 
+def test_layers_of_one_shape_share_a_kernel_but_not_their_weights(compiled, net):
+    x, tied = net.input("x", [3, 5]), net.weights(5, 5)
+    for weights in (tied, net.weights(5, 5), tied):
+        x = net.op("MatMul", x, weights)
+    library = compiled(net.save(x))
+    assert operators(library) == [("matmul",)]
+    library.assert_agrees()
+
+
 def test_squares_and_cubes_are_multiplied_out(compiled, net):
     x = net.input("x", [3, 40])
     library = compiled(net.save(net.op("Pow", net.op("Pow", x, net.constant(2)), net.constant(3))))

@@ -141,6 +141,19 @@ print("tvm" in sys.modules, "libtvm_compiler" in open("/proc/self/maps").read())
     assert run_alone(script, ours.path) == ["3", "False", "False"]
 
 
+def test_a_worker_leaves_an_installed_pytorch_alone(ours, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("print('imported'); raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "imported" in run_alone("import tvm_ffi", ours.path)
+    script = """
+import sys
+from modeldrop.runtimes import base
+base.load(base.Source("tvm", {"model": sys.argv[1]}), 1)
+print("torch" in sys.modules)
+"""
+    assert run_alone(script, ours.path) == ["False"]
+
+
 def test_reading_a_library_needs_no_tvm(ours):
     script = """
 import sys

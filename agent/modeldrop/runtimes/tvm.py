@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -188,12 +189,24 @@ def _import_runtime() -> tuple[Any, str]:
     os.environ.setdefault("TVM_BIND_THREADS", "0")
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "3000")
     distribution = importlib.metadata.distribution("apache-tvm")
-    ffi = importlib.import_module("tvm_ffi")
+    ffi = _import_without_torch("tvm_ffi")
     try:
         ctypes.CDLL(str(distribution.locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise ImportError(str(error)) from error
     return ffi, distribution.version
+
+
+def _import_without_torch(name: str) -> Any:
+    """tvm_ffi loads PyTorch wherever that is installed, and may compile an extension for it."""
+    modules: dict[str, Any] = sys.modules
+    if "torch" in modules:
+        return importlib.import_module(name)
+    modules["torch"] = None
+    try:
+        return importlib.import_module(name)
+    finally:
+        del modules["torch"]
 
 
 def _check_needs(header: Header, version: str) -> None:

@@ -20,6 +20,7 @@ from modeldrop.compiler.tvm.lowering import llvm_target, lower
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.compiler.tvm.simplify import simplify
 from modeldrop.compiler.tvm.targets import Target
+from modeldrop.compiler.tvm.weights import Weights
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.runtimes.base import Description, Signature, Source, TensorSpec, datatype_of
 from modeldrop.runtimes.tvm_library import MANIFEST_SYMBOL, Header, encode_manifest
@@ -50,14 +51,14 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
     """
     linker = target.linker()
     runtime, module, signature = _import(model)
-    llvm = llvm_target(target)
+    llvm, weights = llvm_target(target), Weights()
     with refusing("the model"):
         module["main"] = module["main"].without_attr("params")
         module = simplify(module)
         compiled = _as_compiled(signature, module["main"])
         if not items_are_independent(Source(runtime, {"model": str(model)}), signature):
             signature = compiled
-        module, tiled = fuse_windows(module, target)
+        module, tiled = fuse_windows(module, target, weights)
         with llvm:
             module, others = fuse_rest(module, target)
         operators = tiled | others
@@ -68,7 +69,7 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
         executable = lower(module, llvm, tiled)
     version = ".".join(tvm.__version__.split(".")[:2])
     header = Header(target.arch, target.features, version, target.name, Description((signature,)))
-    _link(executable, header, linker, out)
+    _link(executable, header, weights, linker, out)
     return kernels
 
 
@@ -114,16 +115,17 @@ def _as_compiled(signature: Signature, main: Any) -> Signature:
     )
 
 
-def _link(executable: Any, header: Header, linker: str, out: Path) -> None:
+def _link(executable: Any, header: Header, weights: Weights, linker: str, out: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "manifest.json").write_bytes(encode_manifest(header))
         (folder / "manifest.s").write_text(_MANIFEST_ASSEMBLY)
+        ours = ["manifest.s", weights.write(folder)]
 
         def run_linker(library: str, objects: list[str], options: Sequence[str] = ()) -> None:
             # A model that needs no kernel comes as C, with options.
             command = [linker, "-shared", "-fPIC", "-Wl,-S", *options, "-o", library, *objects]
-            command += ["manifest.s", "-lm"]
+            command += [*ours, "-lm"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise Rejected(

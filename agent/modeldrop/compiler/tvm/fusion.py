@@ -9,10 +9,13 @@ from modeldrop.compiler.tvm.graph import Node, readers, rewrite, shape_of
 from modeldrop.compiler.tvm.tail import Tail
 from modeldrop.compiler.tvm.targets import Target
 from modeldrop.compiler.tvm.tiles import generate
+from modeldrop.compiler.tvm.weights import Weights
 
 
-def fuse_windows(module: Any, target: Target) -> tuple[Any, dict[str, tuple[str, ...]]]:
-    """The new module, and the operators in each kernel that it gained."""
+def fuse_windows(
+    module: Any, target: Target, weights: Weights
+) -> tuple[Any, dict[str, tuple[str, ...]]]:
+    """The new module, and the operators in each kernel that it gained. Adds to `weights`."""
     builder = relax.BlockBuilder()
     operators: dict[str, tuple[str, ...]] = {}
 
@@ -29,7 +32,7 @@ def fuse_windows(module: Any, target: Target) -> tuple[Any, dict[str, tuple[str,
             tail, plan = Tail(chain), tiling.plan(found, target)
             arguments = [node.args[0], *tail.operands]
             if found.weights is not None:
-                arguments.append(relax.const(tiling.pack(found.weights, plan)))
+                arguments.append(weights.add(tiling.pack(found.weights, plan)))
             elif found.kind == "conv":
                 arguments.append(node.args[1])
             names = tuple(each.op.removeprefix("nn.") for each in chain if each.op != "reshape")

@@ -23,6 +23,7 @@ from modeldrop.compiler.tvm.loops import (
 )
 from modeldrop.compiler.tvm.tail import Tail
 from modeldrop.compiler.tvm.tiling import Run, Tiling
+from modeldrop.compiler.tvm.weights import declare
 from modeldrop.compiler.tvm.window import Window
 
 _OPAQUE = 8  # TVM's mark for a function that its own fusion must leave alone.
@@ -45,8 +46,9 @@ class _Kernel:
 
 
 def generate(window: Window, tiling: Tiling, tail: Tail, tensors: list[Any]) -> Any:
-    """`tensors` are the input, the tail's operands, any packed weights, and the output."""
-    names = ["input", *["operand"] * len(tail.operands), "weights"][: len(tensors) - 1]
+    """`tensors` are the input, the tail's operands, any weights or their offset, and the output."""
+    second = "weights" if window.weights is None else "offset"
+    names = ["input", *["operand"] * len(tail.operands), second][: len(tensors) - 1]
     params, flat, statements = [], [], []
     for name, tensor in zip([*names, "output"], tensors, strict=True):
         shape, dtype = shape_of(tensor) or (), dtype_of(tensor)
@@ -55,7 +57,13 @@ def generate(window: Window, tiling: Tiling, tail: Tail, tensors: list[Any]) -> 
         flat.append(tirx.decl_buffer((math.prod(shape),), dtype, name, layout=None))
         statements.append(tirx.DeclBuffer(flat[-1], data=params[-1].data))
     operands = flat[1 : 1 + len(tail.operands)]
-    kernel = _Kernel(window, tiling, tail, flat[0], operands, flat[-2], flat[-1])
+    weights = flat[-2]
+    if window.weights is not None:
+        padded = sum(run.count * tiling.padded(run.size) for run in tiling.channels)
+        weights = declare(
+            statements, load(weights, 0), padded * math.prod(window.weights.shape[:3])
+        )
+    kernel = _Kernel(window, tiling, tail, flat[0], operands, weights, flat[-1])
     axes = {
         "row": (Run(0, 1, window.batch * window.rows.out),),
         "column": tiling.columns,
