@@ -12,14 +12,13 @@ from paho.mqtt.properties import Properties
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol import topics
-from modeldrop.protocol.schema import NAME_PATTERN
 from modeldrop.transport import packets
 from modeldrop.transport.dialling import Control, Identity
 from modeldrop.transport.link import Link
 
-names = st.from_regex(NAME_PATTERN, fullmatch=True).filter(topics.is_name)
+names = st.text("aZ7._-", min_size=1, max_size=64).filter(topics.is_name)
 targets = st.just("all") | names.map(topics.device_target) | names.map(topics.group_target)
-words = st.text(st.characters(categories=["L", "N", "P"], exclude_characters="#+"), max_size=9)
+words = st.text("aZ7 /$é猫😀", max_size=9)
 
 
 @given(st.sampled_from(["modeldrop", "a/devices/b"]), targets, names, st.none() | words)

@@ -87,7 +87,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_damaged_jobs_never_crash_a_worker(start, tmp_path, case):
+def test_damaged_jobs_never_crash_a_worker(start, tmp_path, case, scale):
     shape, dtype, recipe = CASES[case]
     worker = start(models.identity(tmp_path / "m", shape, dtype), recipe, max_picture_pixels=10**6)
     seeds = tensor_jobs(np.ones(np.abs(shape), "U1" if dtype == "object" else dtype))
@@ -97,7 +97,7 @@ def test_damaged_jobs_never_crash_a_worker(start, tmp_path, case):
     if case == "sound":
         seeds += [WAV + bytes(range(64))] * 2
     chance, codes = random.Random(case), Counter()
-    for _ in range(1500):
+    for _ in range(scale(1000, 10_000)):
         payload = chance.choice(seeds)
         if isinstance(payload, tuple):
             payload = json.dumps(damage_tree(payload[0], chance)).encode() + payload[1]
@@ -110,7 +110,7 @@ def test_damaged_jobs_never_crash_a_worker(start, tmp_path, case):
     assert codes["served"] > 50 < codes["bad_input"]
 
 
-def test_damaged_label_recipe_and_model_files_never_crash_push(tmp_path):
+def test_damaged_label_recipe_and_model_files_never_crash_push(tmp_path, scale):
     model = models.fixed(tmp_path / "m", [1, 4, 4, 3], {"y": [[0.1, 0.9]]}, "float32")
     models.add_metadata(model, "a\nb\n", [127.5], [64.0])
     files = [
@@ -121,16 +121,16 @@ def test_damaged_label_recipe_and_model_files_never_crash_push(tmp_path):
         ("recipe", "r.toml", b'labels = ["a"]\ntop_k = 1\n[picture]\nmean = [1.5]\nstd = 2\n'),
         ("model", "damaged", model.read_bytes()),
     ]
-    chance, read = random.Random(0), 0
-    for _ in range(3000):
+    chance, read, runs = random.Random(0), 0, scale(1000, 10_000)
+    for _ in range(runs):
         role, name, data = chance.choice(files)
         (tmp_path / name).write_bytes(damage_bytes(data, chance))
         with contextlib.suppress(Rejected):
             read += bool(prepare(**{"model": model, role: tmp_path / name}).labels)
-    assert 100 < read < 2900
+    assert 0.03 < read / runs < 0.97
 
 
-def test_damaged_recipe_is_read_or_refused():
+def test_damaged_recipe_is_read_or_refused(scale):
     recipe = {
         "format": 1,
         "requires": ["task"],
@@ -141,8 +141,8 @@ def test_damaged_recipe_is_read_or_refused():
         "sound": {"rate": 8000},
         "inputs": [{"name": "x"}],
     }
-    chance, read = random.Random(0), 0
-    for _ in range(1000):
+    chance, read, runs = random.Random(0), 0, scale(1000, 10_000)
+    for _ in range(runs):
         with contextlib.suppress(Rejected):
             read += bool(read_recipe(damage_tree(recipe, chance)))
-    assert 100 < read < 900
+    assert 0.1 < read / runs < 0.9

@@ -20,6 +20,7 @@ FILES = {
     "excel.csv": "\ufeffName;ID\r\ntench, Tinca;0\r\n;\r\n猫;2\r\n2 euro;3\r\n;\r\n",
     "column.csv": 'label\n"tench, Tinca"\nn/a\n猫\n2 euro\n',
     "row.csv": '"tench, Tinca",,猫,2 euro\n',
+    "pandas.csv": 'sep=,\nindex,name\n0.0,"tench,\nTinca"\n2.0,猫\n3.0,2 euro\n',
     "tabs.tsv": "0\ttench, Tinca\n2\t猫\n3\t2 euro\n",
     "list.json": '["tench, Tinca", null, "猫", "2 euro"]',
     "map.txt": '{"3": "2 euro", "0": "tench, Tinca", "2": "猫"}',
@@ -48,6 +49,12 @@ def test_label_file_reads_the_same_in_any_form(prepared, name):
 @pytest.mark.parametrize("names", [["0", "1", "2"], ["20 km/h", "30 km/h"], ["label", "name"]])
 def test_names_that_look_like_something_else_stay_names(prepared, names):
     assert prepared("l.txt", "\n".join(names)).labels == names
+
+
+def test_task_reads_the_same_in_any_case(prepared):
+    assert prepared("r.toml", 'task = "Classification"') == prepared(
+        "r.toml", 'task = "classification"'
+    )
 
 
 def test_labels_move_only_by_the_offset_that_was_given(prepared):

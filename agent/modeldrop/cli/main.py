@@ -1,6 +1,7 @@
 """The `modeldrop` command. Only the chosen subcommand loads, which keeps the daemon small."""
 
 import importlib
+import io
 import json
 import sys
 from typing import Annotated
@@ -52,6 +53,8 @@ def _modeldrop(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in any script
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,

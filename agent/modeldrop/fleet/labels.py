@@ -107,12 +107,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _from_table(lines: list[str], is_table: bool) -> Sequence[Any] | None:
     """A file that is not named as a table counts as one only under a header, since names such as
     "tench, Tinca tinca" hold commas."""
+    if is_table and re.fullmatch("sep=.", lines[0]) and any(map(str.strip, lines[1:])):
+        lines = lines[1:]  # a hint for Excel
     first = next(line for line in lines if line.strip())
     delimiter = max("\t;,", key=lambda mark: len(next(csv.reader([first], delimiter=mark))))
     if delimiter not in first and not is_table:
         return None
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip().replace("\n", " ") for cell in row]) for row in reader]
     filled = [(number, row) for number, row in rows if any(row)]
     if not filled:
         return []
@@ -144,9 +146,10 @@ def _from_table(lines: list[str], is_table: bool) -> Sequence[Any] | None:
         last = filled[-1][0] if filled else 0
         return [_cell(row, name) for number, row in rows if number <= last]
     for number, row in filled:
-        if not _is_index(_cell(row, index)):
+        # pandas writes 3.0 for 3 in a column that once had a gap.
+        if not _is_index(_cell(row, index).removesuffix(".0")):
             raise _Unreadable(f"line {number} has {_cell(row, index)!r:.40} for its index")
-    return _by_index((int(row[index]), _cell(row, name)) for _, row in filled)
+    return _by_index((int(float(row[index])), _cell(row, name)) for _, row in filled)
 
 
 def _cell(row: list[str], column: int) -> str:

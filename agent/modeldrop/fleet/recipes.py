@@ -46,7 +46,9 @@ def prepare(
     listed, offset = document.pop("labels", None), document.pop("label_offset", 0)
     if type(offset) is not int:
         raise _bad(f"in the recipe, label_offset must be a whole number, not {offset!r:.40}")
-    read_recipe(document | {"picture": {}} if mean or std else document, strict=True)
+    task = read_recipe(document | {"picture": {}} if mean or std else document, strict=True).task
+    if task:
+        document["task"] = task
     if labels is None and recipe and isinstance(listed, str):
         labels = recipe.parent / listed
     names: Labels | None
