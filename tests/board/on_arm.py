@@ -41,6 +41,7 @@ def command(tmp_path_factory):
         str(p) for name in ("blas", "lapack") for p in ROOT.glob(f"usr/lib/*/{name}")
     )
     emulator = [f"qemu-{QEMU}-static", "-cpu", CPU, "-L", str(ROOT)]
+    emulator += ["-U", "PYTHONDONTWRITEBYTECODE"]  # the root comes without any bytecode
     emulator += ["-E", f"LD_LIBRARY_PATH={libraries}"] if libraries else []
     program = shlex.quote(f"{ROOT}{python.readlink()}")
     python.unlink()

@@ -221,7 +221,9 @@ def test_wedged_daemon_is_restarted_by_the_watchdog(site, vm):
     before = said(site, "status")["instance"]
     vm.run(f"kill -STOP {vm.unit('MainPID')}")
     vm.until(lambda: said(site, "status")["instance"] != before)
-    assert "Watchdog timeout" in vm.run("journalctl -u modeldrop")
+    journal = vm.run("journalctl -u modeldrop")
+    assert "Watchdog timeout" in journal
+    assert "most recent call first" in journal
     assert vm.unit("NRestarts") == "1"
     assert doubles(site)
 
