@@ -126,6 +126,13 @@ def test_doctor_finds_nothing_wrong(vm):
     assert passed.count("runtime") == 4, findings
 
 
+def test_file_that_the_service_cannot_read_is_found_by_doctor_and_mended_by_enroll(site, vm):
+    vm.run("chmod 600 /etc/modeldrop/ca.crt")
+    assert "may not read /etc/modeldrop/ca.crt" in vm.run("modeldrop doctor", expect=1)
+    vm.run("modeldrop enroll; runuser -u modeldrop -- test -r /etc/modeldrop/ca.crt")
+    assert doubles(site)
+
+
 @pytest.mark.parametrize("runtime", ["tvm", "mnn", "onnx"])
 def test_runtime_works_under_the_unit(site, runtime):
     model = variants.onnx_affine(site.folder / "double.onnx", 2, 0)

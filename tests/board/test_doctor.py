@@ -86,7 +86,7 @@ def test_broken_config_and_runtime_are_reported_and_the_rest_is_still_checked(
     assert "did you mean groups?" in said
     assert "libfoo is absent" in said
     assert "ok       runtime      LiteRT" in said
-    assert "2 of " in said
+    assert "2 failed" in said
 
 
 @pytest.mark.parametrize("version", ["5", "3.1.1"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -112,12 +113,13 @@ def doctor(
         operator=load_config(operator, environment={}) if operator else None,
     )
     seen = list(findings) if as_json else _show(findings)
-    failures = sum(finding.verdict == "failed" for finding in seen)
+    counts = Counter(finding.verdict for finding in seen)
     if as_json:
-        terminal.emit_json({"ok": not failures, "findings": [f._asdict() for f in seen]})
+        terminal.emit_json({"ok": not counts["failed"], "findings": [f._asdict() for f in seen]})
     else:
-        terminal.say(f"\n{failures or 'None'} of {len(seen)} checks failed.")
-    raise Exit(1 if failures else 0)
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+        terminal.say(f"\n{len(seen)} checks: {tally}.")
+    raise Exit(1 if counts["failed"] else 0)
 
 
 def _config_from_environment() -> Path | None:
