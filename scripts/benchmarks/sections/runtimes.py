@@ -95,14 +95,22 @@ def _compare(rig: Rig, times: Times, is_float: bool) -> None:
         )
 
 
-def _race(rig: Rig, files: dict[str, Path], times: Times, threads: int) -> float:
+def _device(rig: Rig, settings: str, source: Path, *others: Path) -> Device:
+    """A new device that serves these variants as the model `m`."""
     config = rig.folder / f"{rig.name('config')}.toml"
-    config.write_text(f"[model.raced]\nthreads = {threads}\n")
+    config.write_text(settings)
+    device = Device(rig, "--config", str(config))
+    rig.finish(device.begin_push(source, "m", *others, "--probation", 0))
+    rig.load.wait(lambda: device.serving("m"), device.name)
+    return device
+
+
+def _race(rig: Rig, files: dict[str, Path], times: Times, threads: int) -> float:
     with rig.scope():
-        device = Device(rig, "--config", str(config))
-        source, *others = files.values()
-        device.push(source, "raced", *others)
-        winner = device.serving("raced")["runtime"]
+        serving = _device(rig, f"[model.m]\nthreads = {threads}", *files.values()).serving("m")
+    winner = serving["runtime"]
+    if serving["tuning"]["basis"] != "measured":
+        rig.report.note("Other programs took the CPU during this race:")
     best = min(files, key=lambda runtime: statistics.median(times[runtime, threads]))
     rig.report.figure(
         f"race on {threads} thread(s): {_TITLES[winner]} / the best, {_TITLES[best]}",
@@ -115,9 +123,9 @@ def _race(rig: Rig, files: dict[str, Path], times: Times, threads: int) -> float
 
 def _memory(rig: Rig, specimen: Specimen, library: Path) -> None:
     with rig.scope():
-        device = Device(rig)
-        device.push(library, "alone")
-        rig.load.flood(Job(device.name, "alone", specimen.binary_job()), lambda n: n >= _JOBS)
+        device = _device(rig, "tuning_s = 0", library)
+        rig.load.wait(device.has_no_spare_workers, device.name)
+        rig.load.flood(Job(device.name, "m", specimen.binary_job()), lambda n: n >= _JOBS)
         besides = footprint.peak_rss(device.processes()[1:]) - library.stat().st_size / 2**20
     rig.report.figure(
         "TVM worker's peak RSS, less its library", [besides], "MiB", Goal("under", 60)
