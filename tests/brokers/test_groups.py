@@ -95,7 +95,9 @@ def test_crash_costs_the_jobs_dealt_to_the_member_and_no_later_one(fleet, member
     work.keep_busy(lambda: work.sent >= noticed + 20, waiting=18)
     until(lambda: not work.unanswered(noticed))
     lost = work.unanswered()
-    print(f"\n{request.node.callspec.id}: lost {len(lost)} of 20 jobs sent to two, one of them dead")
+    print(
+        f"\n{request.node.callspec.id}: lost {len(lost)} of 20 jobs sent to two, one of them dead"
+    )
     assert len(lost) == 10 and began <= min(lost)
 
 

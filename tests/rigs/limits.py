@@ -1,4 +1,4 @@
-"""A Mosquitto held to the published limits of AWS IoT Core. It imitates the limits, not the service.
+"""A Mosquitto held to AWS IoT Core's published limits. It imitates the limits, not the service.
 
 Mosquitto enforces the message size and the QoS. A proxy in front of it does the rest, and notes
 in `breaches` each thing that the real service would have punished.

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.view import Device, View
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
-from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.phases import REFUSED, Phase
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Event, ModelStatus, Progress
@@ -71,6 +71,18 @@ class Waiting:
     until: Until | None = "serving"
     timeout_s: float = 120.0
     min_devices: int = 1
+
+    def __post_init__(self) -> None:
+        if self.until not in ("serving", "active", None):
+            raise Rejected(
+                Code.BAD_INPUT, f"wait is 'serving', 'active' or None, not {self.until!r}"
+            )
+        check_timeout(self.timeout_s)
+
+
+def check_timeout(seconds: float) -> None:
+    if not seconds >= 0:
+        raise Rejected(Code.BAD_INPUT, f"a timeout is 0 seconds or more, not {seconds}")
 
 
 def judge(

@@ -17,6 +17,7 @@ from modeldrop.fleet.outcome import (
     Teller,
     Waiting,
     among,
+    check_timeout,
     misses_a_blob,
 )
 from modeldrop.fleet.packing import Contents
@@ -42,6 +43,9 @@ class Order:
     """For each wave, on top of its spread and its probation."""
     min_devices: int
     dry_run: bool
+
+    def __post_init__(self) -> None:
+        check_timeout(self.timeout_s)
 
 
 async def roll_out(work: Desk, contents: Contents, terms: Terms, order: Order) -> Outcome:

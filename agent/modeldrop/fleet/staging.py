@@ -16,6 +16,7 @@ from modeldrop.fleet.terms import Terms
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.interface import interface_change
+from modeldrop.protocol.signing import sign
 
 
 def default_name(contents: Contents) -> str:
@@ -45,7 +46,7 @@ async def packed_for(work: Desk, contents: Contents, terms: Terms) -> AsyncItera
         packed = await pack(contents, work.model, platforms, Path(scratch), work.notify)
         if packed.interface and not terms.allow_interface_change:
             check_interface(work, packed.interface)
-        deployment_of(work, packed, terms)
+        sign(deployment_of(work, packed, terms), work.signer.private)
         yield packed
 
 

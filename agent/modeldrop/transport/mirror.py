@@ -1,10 +1,14 @@
 """Files from a static HTTPS server, each named by its digest, read in ranges."""
 
 import asyncio
+import contextlib
+import functools
 import http.client
+import re
+import socket
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,15 +17,22 @@ from modeldrop.protocol.release import MAX_BLOB_BYTES, Piece
 from modeldrop.protocol.schema import digest_of
 
 _TIMEOUT_S = 30.0
+_SKIP_BYTES = 1 << 20
 
 
 def check_mirror(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme != "https" or not parts.hostname or parts.username or parts.query:
-        raise Rejected(
-            Code.BAD_INPUT, "a mirror is an https:// folder, with no credentials and no query"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        plain = (
+            re.fullmatch(r"[!-~]+", url) and not set(url) & set("?#") and "@" not in parts.netloc
         )
-    return url.rstrip("/")
+        if plain and parts.scheme == "https" and parts.hostname and parts.port != 0:
+            return url.rstrip("/")
+    raise Rejected(
+        Code.BAD_INPUT,
+        "a mirror is an https:// folder, with no credentials and no query; write spaces and "
+        "letters outside ASCII with %",
+    )
 
 
 class Mirror:
@@ -30,46 +41,65 @@ class Mirror:
 
     async def read(self, digest: str) -> bytes:
         """A release or an index."""
-        try:
-            with await asyncio.to_thread(self._open, digest, None) as response:
-                data = await asyncio.to_thread(response.read, MAX_BLOB_BYTES + 1)
-        except (OSError, http.client.HTTPException) as error:
-            raise self._missing(digest, error) from None
+        async with self._get(digest, {}) as response:
+            data = await asyncio.to_thread(response.read, MAX_BLOB_BYTES + 1)
         return self._checked(data, digest, digest)
 
     async def pull(self, file: str, pieces: Sequence[Piece]) -> AsyncGenerator[tuple[str, bytes]]:
         """Yield the pieces of one file, each checked against its name. Close it when done."""
         for run in _runs(pieces):
             span = f"bytes={run[0].offset}-{run[-1].offset + run[-1].size - 1}"
-            try:
-                with await asyncio.to_thread(self._open, file, span) as response:
-                    if response.status != http.client.PARTIAL_CONTENT and run[0].offset:
-                        raise OSError("the server ignores Range requests")
-                    for piece in run:
-                        data = await asyncio.to_thread(response.read, piece.size)
-                        if len(data) < piece.size:
-                            raise OSError("the download was cut short")
-                        yield piece.sha256, self._checked(data, piece.sha256, file)
-            except (OSError, http.client.HTTPException) as error:
-                raise self._missing(file, error) from None
+            async with self._get(file, {"Range": span}) as response:
+                # A server that knows no ranges sends the whole file, which then serves every run.
+                whole = response.status != http.client.PARTIAL_CONTENT
+                at = 0 if whole else run[0].offset
+                for piece in pieces[pieces.index(run[0]) :] if whole else run:
+                    while at < piece.offset:
+                        at += len(await _read(response, min(_SKIP_BYTES, piece.offset - at)))
+                    data, at = await _read(response, piece.size), at + piece.size
+                    yield piece.sha256, self._checked(data, piece.sha256, file)
+            if whole:
+                return
 
-    def _open(self, name: str, span: str | None) -> http.client.HTTPResponse:
-        request = urllib.request.Request(
-            f"{self._url}/{name}", headers={"Range": span} if span else {}
-        )
-        context = ssl.create_default_context(cafile=self._ca_file)
-        response: http.client.HTTPResponse = urllib.request.urlopen(
-            request, timeout=_TIMEOUT_S, context=context
-        )
-        return response
+    @contextlib.asynccontextmanager
+    async def _get(
+        self, name: str, headers: dict[str, str]
+    ) -> AsyncIterator[http.client.HTTPResponse]:
+        request = urllib.request.Request(f"{self._url}/{name}", headers=headers)
+        try:
+            response = await asyncio.to_thread(
+                lambda: urllib.request.urlopen(request, timeout=_TIMEOUT_S, context=self._tls)
+            )
+            with response, socket.socket(fileno=socket.dup(response.fileno())) as line:
+                try:
+                    yield response
+                finally:
+                    # Closing waits for a read that is under way, and jobs would wait with it.
+                    with contextlib.suppress(OSError):
+                        line.shutdown(socket.SHUT_RDWR)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise Unavailable(
+                Code.BLOB_MISSING, f"cannot fetch {request.full_url}: {error}"
+            ) from None
 
-    def _missing(self, name: str, error: Exception) -> Unavailable:
-        return Unavailable(Code.BLOB_MISSING, f"cannot fetch {self._url}/{name}: {error}")
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=self._ca_file)
+        except OSError as error:
+            raise OSError(f"mirror_ca_file {self._ca_file}: {error.strerror}") from None
 
     def _checked(self, data: bytes, digest: str, name: str) -> bytes:
         if digest_of(data) != digest:
             raise Unavailable(Code.BLOB_CORRUPT, f"{self._url}/{name} is damaged: upload it again")
         return data
+
+
+async def _read(response: http.client.HTTPResponse, size: int) -> bytes:
+    data = await asyncio.to_thread(response.read, size)
+    if len(data) < size:
+        raise OSError("the download was cut short")
+    return data
 
 
 def _runs(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
