@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -78,6 +80,15 @@ def test_a_missing_compiler_is_named_with_its_install_command(tmp_path, monkeypa
     error = refusal(models.affine(tmp_path / "m", 2, 1))
     assert error.code == "runtime_missing"
     assert "pip install MNN" in error.message
+
+
+@pytest.mark.parametrize(("to", "compiler"), [("tvm", "tvm"), ("mnn", "_tools")])
+def test_a_runtime_without_its_compiler_is_told_apart(tmp_path, monkeypatch, to, compiler):
+    emptied = ModuleType(compiler)
+    emptied.__spec__ = ModuleSpec(compiler, None, is_package=True)
+    monkeypatch.setitem(sys.modules, compiler, emptied if to == "tvm" else None)
+    with pytest.raises(Unavailable, match=r"only the runtime .* compile on a workstation"):
+        compile_model(models.affine(tmp_path / "m", 1, 0), to, tmp_path / "out")
 
 
 def test_the_source_is_never_overwritten(tmp_path):

@@ -22,6 +22,7 @@ from modeldrop.runtimes.base import Source
 from modeldrop.runtimes.tvm_library import this_cpu
 
 _MODULES = {"tvm": "tvm_ffi", "mnn": "MNN"}
+_COMPILERS = {"tvm": "tvm", "mnn": "_tools"}
 _STEP_TIMEOUT_S = 1800.0
 
 
@@ -108,10 +109,18 @@ def _target_for(platform: Platform) -> Target:
 
 
 def _require(to: str) -> None:
+    runtime = RUNTIMES[to]
     if importlib.util.find_spec(_MODULES[to]) is None:
-        runtime = RUNTIMES[to]
         raise Unavailable(
             Code.RUNTIME_MISSING, f"{runtime.title} is not installed here: {runtime.install}"
+        )
+    # The Debian package leaves the compilers out. Of TVM's, an empty folder remains.
+    compiler = importlib.util.find_spec(_COMPILERS[to])
+    if compiler is None or compiler.origin is None:
+        raise Unavailable(
+            Code.RUNTIME_MISSING,
+            f"only the runtime of {runtime.title} is installed here: "
+            f"compile on a workstation, with {runtime.install}",
         )
 
 

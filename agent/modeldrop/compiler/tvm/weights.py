@@ -39,7 +39,7 @@ class Weights:
         if data not in self._offsets:
             self._offsets[data] = self._size
             self._size += len(data)
-        return relax.const(np.array([self._offsets[data]], np.int64))
+        return relax.const(np.array([self._offsets[data]], np.int64), "int64")
 
     def write(self, folder: Path) -> str:
         """The name of a source file in `folder`, to be compiled there into the library."""
