@@ -72,6 +72,27 @@ def test_layers_of_one_shape_share_a_kernel_but_not_their_weights(compiled, net)
     library.assert_agrees()
 
 
+def test_a_job_s_indexes_never_reach_outside_their_tensor(compiled, net):
+    table, pairs = net.input("table", [5, 3]), net.op("Cast", net.input("at", [2, 2]), to=7)
+    library = compiled(
+        net.save(
+            net.op("Gather", table, pairs),
+            net.op("GatherND", table, pairs),
+            net.op("GatherElements", table, pairs, axis=1),
+            net.op("ScatterND", table, pairs, net.weights(2)),
+            net.op("ScatterElements", table, pairs, net.weights(2, 2)),
+        )
+    )
+    inside = library.noise() | {"at": np.float32([[1, -1], [0, 2]])}
+    library.assert_agrees(inside)
+
+    def answers(index):
+        job = inside | {"at": np.full((2, 2), index, np.float32)}
+        return [array.tolist() for array in library.model.infer(job, "").values()]
+
+    assert answers(15 * 2**25) == answers(-15 * 2**25) == answers(0)
+
+
 def test_squares_and_cubes_are_multiplied_out(compiled, net):
     x = net.input("x", [3, 40])
     library = compiled(net.save(net.op("Pow", net.op("Pow", x, net.constant(2)), net.constant(3))))

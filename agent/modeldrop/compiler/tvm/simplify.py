@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 from modeldrop.compiler.tvm.graph import Node, constant_of, dtype_of, ints, rewrite, shape_of
+from modeldrop.compiler.tvm.indexes import bound_indexes
 from modeldrop.compiler.tvm.layout import channels_last, sink_transposes
 from modeldrop.compiler.tvm.recast import recast
 from modeldrop.runtimes.base import Array
@@ -17,7 +18,7 @@ def simplify(module: Any) -> Any:
     module = _tidy(relax.transform.DecomposeOpsForInference()(module))
     module = _tidy(rewrite(module, _absorb_padding))
     module = channels_last(module)
-    for step in (_fold, recast, sink_transposes, _fold, _merge_reshapes):
+    for step in (_fold, recast, sink_transposes, _fold, _merge_reshapes, bound_indexes):
         module = rewrite(_tidy(module), step)
     module = _tidy(module)
     module = relax.transform.FoldConstant()(module)
