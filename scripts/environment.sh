@@ -25,14 +25,14 @@ debian_packages() {
 unpinned_environment() {
     local folder=$1 wanted
     shift
-    # Like an installed package, ours has its bytecode, even where Python is told to write none.
-    python3 -m compileall -q agent
-    wanted=$(echo "$PWD $*" | cat - pyproject.toml constraints.txt scripts/*.txt | sha256sum)
-    [ "$(cat "$folder/installed" 2>/dev/null)" = "$wanted" ] && return
     if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
         echo "modeldrop needs Python 3.11 or later, and python3 is $(python3 -V)" >&2
         return 1
     fi
+    # Like an installed package, ours has its bytecode, even where Python is told to write none.
+    python3 -m compileall -q agent
+    wanted=$(echo "$PWD $*" | cat - pyproject.toml constraints.txt scripts/*.txt | sha256sum)
+    [ "$(cat "$folder/installed" 2>/dev/null)" = "$wanted" ] && return
     python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
     echo "Setting up $folder" >&2
     python3 -m venv "$folder"
