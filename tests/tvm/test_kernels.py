@@ -93,6 +93,22 @@ def test_a_job_s_indexes_never_reach_outside_their_tensor(compiled, net):
     assert answers(15 * 2**25) == answers(-15 * 2**25) == answers(0)
 
 
+def test_sums_and_extremes_of_several_tensors_join_the_chain(compiled, net):
+    x = net.input("x", [3, 8])
+    total = net.op("Sum", net.op("MatMul", x, net.weights(8, 8)), x, net.weights(8))
+    library = compiled(net.save(net.op("Min", net.op("Max", total, net.constant(0)), x)))
+    assert operators(library) == [("matmul", "add", "add", "maximum", "minimum")]
+    library.assert_agrees()
+
+
+def test_convolutions_get_tiles_where_tvm_cannot_convert_the_layout(compiled, net):
+    x = net.op("Dropout", net.conv(net.input("x", [1, 3, 6, 7]), 3, 8, (3, 3), strides=[2, 1]))
+    y = net.conv(x, 8, 8, (3, 3), group=2, pads=[1, 0, 1, 2])
+    library = compiled(net.save(net.op("Mean", x, y)))
+    assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 2
+    library.assert_agrees()
+
+
 def test_squares_and_cubes_are_multiplied_out(compiled, net):
     x = net.input("x", [3, 40])
     library = compiled(net.save(net.op("Pow", net.op("Pow", x, net.constant(2)), net.constant(3))))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import warnings
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from modeldrop.compiler.tvm.batches import static_shape
 from modeldrop.compiler.tvm.graph import constant_of, dtype_of
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.runtimes.base import Signature, TensorSpec, datatype_of
+
+_PAIRWISE = {"Sum": relax.op.add, "Max": relax.op.maximum, "Min": relax.op.minimum}
 
 
 def read(path: Path) -> tuple[Any, Signature]:
@@ -56,7 +59,14 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
             if op_name == "Clip" and (bounds := _known_bounds(inputs, attrs)):
                 # The front end writes kernels of its own, which nothing could then fuse.
                 return self.bb.normalize(relax.op.clip(inputs[0], *bounds))
+            if op_name in _PAIRWISE and all(map(_is_float_tensor, inputs)):
+                # The front end would stack the operands, and reduce the stack.
+                return self.bb.normalize(reduce(_PAIRWISE[op_name], inputs))
             return super()._convert_operator(op_name, inputs, attrs, opset)
+
+
+def _is_float_tensor(value: Any) -> bool:
+    return isinstance(value.ty, relax.TensorType) and dtype_of(value) == "float32"
 
 
 def _known_bounds(inputs: Any, attrs: Any) -> list[float] | None:

@@ -3,17 +3,40 @@
 import math
 from typing import Any
 
+import tvm
 from tvm import relax
 
 from modeldrop.compiler.tvm import elementwise
-from modeldrop.compiler.tvm.graph import Node, Shape, emit, ints, shape_of
+from modeldrop.compiler.tvm.graph import Node, Shape, emit, ints, rewrite, shape_of
 
 
 def channels_last(module: Any) -> Any:
     nodes = [Node(b.var, b.value) for block in module["main"].body.blocks for b in block.bindings]
     if all(node.attrs.data_layout == "NHWC" for node in nodes if node.op == "nn.conv2d"):
         return module
-    return relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
+    try:
+        return relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
+    except tvm.error.InternalError:
+        # It trips over some operators after a convolution, such as stack and dropout.
+        return rewrite(module, _between_transposes)
+
+
+def _between_transposes(nodes: list[Node]) -> list[Node]:
+    result: list[Node] = []
+    for node in nodes:
+        if node.op == "nn.conv2d" and node.attrs.data_layout == "NCHW":
+            attrs = node.attrs
+            conv = relax.op.nn.conv2d(
+                emit(result, relax.op.permute_dims(node.args[0], (0, 2, 3, 1))),
+                node.args[1],
+                *map(ints, (attrs.strides, attrs.padding, attrs.dilation)),
+                groups=attrs.groups,
+                data_layout="NHWC",
+                kernel_layout=attrs.kernel_layout,
+            )
+            node.value = emit(result, relax.op.permute_dims(emit(result, conv), (0, 3, 1, 2)))
+        result.append(node)
+    return result
 
 
 def sink_transposes(nodes: list[Node]) -> list[Node]:
