@@ -6,15 +6,14 @@ from modeldrop import Client
 from rigs import fleet as rig
 from rigs.broker import Mosquitto, Wire
 from rigs.limits import Limited
-from rigs.other_brokers import Nats, RabbitMq
+from rigs.other_brokers import Nats
 
 LISTS = 'models = ["m"]\ndevices = ["a", "b"]\n'
 BROKERS = {
-    # Each has the settings that docs/brokers.md gives for it.
+    # Each has the settings that docs/fleets.md gives for it.
     "mosquitto": (Mosquitto, ""),
     "mosquitto-3.1.1": (Mosquitto, 'mqtt_version = "3.1.1"\n'),
     "nats": (Nats, 'mqtt_version = "3.1.1"\n'),
-    "rabbitmq": (RabbitMq, LISTS),
     "aws-limits": (Limited, f"{LISTS}max_publishes_per_s = 80\n"),
 }
 

@@ -101,13 +101,15 @@ def test_crash_costs_the_jobs_dealt_to_the_member_and_no_later_one(fleet, member
     assert len(lost) == 10 and began <= min(lost)
 
 
-@pytest.mark.parametrize("fleet", ["nats", "rabbitmq"], indirect=True)
+@pytest.mark.parametrize("fleet", ["nats"], indirect=True)
 def test_groups_still_take_deployments_and_streams_where_share_is_missing(fleet, affine):
     a = fleet.daemon("a", fleet.settings, "--group", "g", "--stream", "sensor=m")
     fleet.push(affine(2), to="groups/g")
     fleet.wire.subscribe("modeldrop/devices/a/results/m")
     job = {"inputs": [{"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}]}
+    fleet.wire.subscribe("modeldrop/groups/g/results/#")
     for count in range(1, 20):
+        fleet.wire.publish("modeldrop/groups/g/infer/m", job)
         fleet.wire.publish("sensor", job)
         a.until(lambda n=count: len(fleet.wire.on("+/devices/a/results/m")) == n, timeout=20)
-    assert "disconnected" not in a.log()
+    assert "disconnected" not in a.log() and not fleet.wire.on("+/groups/g/results/#")

@@ -14,7 +14,7 @@ def classifier(path, best):
     return models.fixed(path, [1, 32, 32, 3], {"scores": scores})
 
 
-def test_models_arrive_serve_swap_and_roll_back(fleet, tmp_path):
+def test_models_arrive_serve_swap_roll_out_and_roll_back(fleet, tmp_path):
     labels, picture = tmp_path / "labels.txt", saved(quadrants(1600, 1200), "JPEG")
     labels.write_text("cat\ndog\nbird\n")
 
@@ -30,7 +30,12 @@ def test_models_arrive_serve_swap_and_roll_back(fleet, tmp_path):
     # What the broker retains is all that a late device has to go by.
     b = fleet.daemon("b", fleet.settings)
     b.until(lambda: b.serving("m") == "2.0")
-    fleet.client.rollback("m", key=fleet.key, to="all")
+    third = {"labels": labels, "version": "3.0", "probation": 0, "max_error_rate": 0}
+    model = classifier(tmp_path / "3.tflite", 2)
+    outcome = fleet.client.rollout(model, key=fleet.key, to="all", name="m", **third)
+    assert sorted((d.wave, d.state) for d in outcome.devices) == [(1, "done"), (3, "done")]
+    assert [seen_by("a"), seen_by("b")] == ["bird", "bird"]
+    fleet.client.rollback("m", key=fleet.key, to="all", version="1.0")
     assert [seen_by("a"), seen_by("b")] == ["cat", "cat"]
 
     b.kill()
@@ -40,6 +45,7 @@ def test_models_arrive_serve_swap_and_roll_back(fleet, tmp_path):
         ("a", "online", "1.0"),
         ("b", "offline", "1.0"),
     ]
+    assert len(fleet.client.forget("b")) == 3 and list(fleet.client.status()) == ["a"]
 
 
 def test_many_pieces_a_burst_of_jobs_and_a_job_sent_during_a_restart(fleet, affine):

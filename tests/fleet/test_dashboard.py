@@ -124,7 +124,8 @@ def test_long_list_says_that_it_is_cut_and_can_be_searched(fleet, dashboard, bro
 def test_metrics_pass_promtool_whatever_devices_say(fleet, dashboard):
     report(fleet, "good", number=7)
     report(fleet, "hostile", text=HOSTILE, number=10**400)
-    report(fleet, "stale", seen=1000)
+    report(fleet, "dead")
+    fleet.wire.publish("modeldrop/devices/dead/status", {"state": "offline"}, retain=True)
     fleet.wire.publish("modeldrop/devices/junk/health", b"{", retain=True)
     page = until(lambda: '"junk"' in (body := get(f"{dashboard.url}metrics")[1]) and body)
     assert shutil.which("promtool"), "promtool is not installed: run scripts/test"
@@ -140,8 +141,8 @@ def test_metrics_pass_promtool_whatever_devices_say(fleet, dashboard):
     }
     assert values["model_jobs_total", "good"] == 7
     assert values["model_latency_p99_seconds", "good"] == 0.006
-    assert (values["device_online", "hostile"], values["device_online", "stale"]) == (1, 0)
-    assert ("device_temperature_celsius", "stale") not in values
+    assert (values["device_online", "hostile"], values["device_online", "dead"]) == (1, 0)
+    assert ("device_temperature_celsius", "dead") not in values
     assert values["device_problems", "junk"] == 1
 
 

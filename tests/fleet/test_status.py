@@ -23,12 +23,11 @@ def lines(process):
 
 
 def test_status_shows_what_a_real_device_serves_and_how_fast(fleet, affine):
-    pi = fleet.daemon("pi", "health_interval_s = 0.5\ntuning_s = 0.3")
+    pi = fleet.daemon("pi", "health_interval_s = 0.5")
     fleet.push(affine(2), version="v1")
     pi.ask("m")
     pi.until(lambda: pi.health()["models"].get("m", {}).get("p50_ms"))
-    pi.until(lambda: pi.model("m")["serving"]["tuning"]["timings"])
-    head, row, *rest = fleet.cli("status", "--tuning").stdout.splitlines()
+    head, row, *_ = fleet.cli("status").stdout.splitlines()
 
     def under(heading):
         return row[head.index(heading) :].split(" ")[0]
@@ -36,7 +35,6 @@ def test_status_shows_what_a_real_device_serves_and_how_fast(fleet, affine):
     shown = [under(name) for name in ("device", "state", "version", "wanted", "runtime", "update")]
     assert shown == ["pi", "online", "v1", "", "litert", "active"]
     assert 0 < float(under("p50 ms")) <= float(under("p99 ms")) and under("seen").isdigit()
-    assert any(line.split()[:2] == ["*", "litert"] for line in rest)
 
 
 def test_filters_and_drift(fleet, simulate, affine):
@@ -71,7 +69,8 @@ def test_hostile_or_malformed_reports_stay_text_and_spoil_only_their_row(fleet):
 
     text = fleet.cli("status", "--tuning").stdout
     assert all(line.isprintable() for line in text.split("\n"))
-    assert "\\x1b[2J" in text and "[bold]" in text and text.count("cannot be read") == 15
+    assert "\\x1b[2J" in text and "[bold]" in text and text.count("cannot be read") == 14
+    assert ["*", "litert", "1", "1", "1.5", "600"] in [line.split() for line in text.split("\n")]
     assert "8 device(s): 2 online, 1 silent, 5 unknown" in text
     devices = json.loads(fleet.cli("status", "--json").stdout, parse_constant=pytest.fail)
     assert [bool(d["unreadable"]) for d in devices] == [False, False, *[True] * 5, False]

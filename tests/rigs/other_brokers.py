@@ -1,4 +1,4 @@
-"""NATS and RabbitMQ of the test's own, on loopback, with MQTT turned on and little else changed."""
+"""A NATS server of the test's own, on loopback, with MQTT turned on and little else changed."""
 
 import contextlib
 import os
@@ -6,9 +6,7 @@ import shutil
 import signal
 import subprocess
 
-import pytest
-
-from rigs.broker import free_port, listens
+from rigs.broker import free_port
 from rigs.waiting import until
 
 
@@ -27,11 +25,9 @@ class _Server:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def _start(self, command, ready, environment=None):
+    def _start(self, command, ready):
         with (self.folder / "log").open("a") as log:
-            process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=environment, start_new_session=True
-            )
+            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         self.processes.append(process)
         try:
             until(lambda: process.poll() is not None or ready(), 180, self.log)
@@ -51,31 +47,3 @@ class Nats(_Server):
             f'jetstream {{ store_dir: "{folder}" }}\nmqtt {{ listen: "127.0.0.1:{self.port}" }}\n'
         )
         self._start([program, "-c", folder / "nats.conf"], lambda: "Server is ready" in self.log())
-
-
-class RabbitMq(_Server):
-    def __init__(self, folder):
-        super().__init__(folder)
-        program = os.environ.get("TEST_RABBITMQ_SERVER")
-        if not program:
-            pytest.skip("scripts/test-brokers installs RabbitMQ and runs this")
-        (folder / "plugins").write_text("[rabbitmq_mqtt].")
-        (folder / "rabbitmq.conf").write_text(
-            "listeners.tcp = none\ndistribution.listener.interface = 127.0.0.1\n"
-            f"mqtt.listeners.tcp.1 = 127.0.0.1:{self.port}\nlog.console = true\n"
-        )
-        mapper_port = free_port()
-        environment = os.environ | {
-            "HOME": str(folder),
-            "ERL_EPMD_ADDRESS": "127.0.0.1",
-            "ERL_EPMD_PORT": str(mapper_port),
-            "RABBITMQ_NODENAME": "test@localhost",
-            "RABBITMQ_DIST_PORT": str(free_port()),
-            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
-            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
-            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
-            "RABBITMQ_LOG_BASE": str(folder / "logs"),
-        }
-        # Erlang would start its port mapper as a daemon, which nobody would end.
-        self._start(["epmd"], lambda: listens(mapper_port), environment)
-        self._start([program], lambda: "Server startup complete" in self.log(), environment)

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from modeldrop.cli.options import Broker, Json, Signing, To, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
-from modeldrop.cli.terminal import counted, emit_json, say, table, warn
+from modeldrop.cli.terminal import aligned, counted, emit_json, say, table, warn
 from modeldrop.fleet.client import Client
 from modeldrop.fleet.outcome import DeploymentError, Outcome
 from modeldrop.protocol.text import printable
@@ -145,7 +145,7 @@ def report(outcome: Outcome, error: DeploymentError | None, json: bool) -> None:
             rows = (
                 [d.device, d.state, ": ".join(filter(None, [d.code, d.detail]))] for d in exceptions
             )
-            table(["device", "state", "why"], rows)
+            say("\n".join(aligned(["device", "state", "why"], rows)))
         summary = counted(Counter(device.state for device in outcome.devices))
         subject = " ".join(filter(None, [outcome.model, outcome.version, "on", outcome.target]))
         dry = "; nothing was published" if outcome.state == "planned" else ""

@@ -5,7 +5,8 @@ from modeldrop.fleet.desk import Desk
 from modeldrop.fleet.outcome import Confirmation, Outcome, Repair, Waiting
 from modeldrop.fleet.packing import Contents
 from modeldrop.fleet.terms import Terms
-from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates, winner
+from modeldrop.fleet.waves import obeyed
+from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates
 from modeldrop.protocol.errors import Code, Rejected
 
 
@@ -82,9 +83,6 @@ async def withdraw(work: Desk, waiting: Waiting) -> Outcome:
         raise Rejected(Code.NOT_FOUND, f"{work.target} has no claim on {work.model} to withdraw")
     outcome = await conclude(work, work.lineage().deployment(action=WITHDRAW), waiting)
     claims = work.claims()
-    if not any(
-        winner((claims[target] for target in device.targets if target in claims), device.targets)
-        for device in work.view.addressed(work.target)
-    ):
+    if not any(obeyed(device, claims) for device in work.view.addressed(work.target)):
         work.note("no other claim stands, so devices keep what they serve; `remove` takes it away")
     return outcome

@@ -11,7 +11,15 @@ from modeldrop.fleet.lineage import failed_releases
 from modeldrop.fleet.outcome import DeviceOutcome, judge
 from modeldrop.fleet.signer import Signer
 from modeldrop.fleet.view import Device
-from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Past, RolloutPlan, winner
+from modeldrop.protocol.deployment import (
+    MAX_HISTORY,
+    Claim,
+    Deployment,
+    Past,
+    R,
+    RolloutPlan,
+    winner,
+)
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import ModelHealth, ModelStatus
@@ -62,7 +70,7 @@ def in_turn(devices: Iterable[Device], version: str | None) -> list[Device]:
     return sorted(shuffled, key=lambda device: places[device.name])
 
 
-def obeyed(device: Device, claims: Mapping[str, Claim]) -> Claim | None:
+def obeyed(device: Device, claims: Mapping[str, R]) -> R | None:
     targets = device.targets
     return winner((claims[target] for target in targets if target in claims), targets)
 
@@ -86,7 +94,7 @@ def bystander(
         state, how = ("pinned", "is pinned to") if held.pin else ("outranked", "has moved on to")
         return DeviceOutcome(name, state, detail=f"{held.target} {how} {what}")
     if device.state != "online":
-        return DeviceOutcome(name, "offline", detail="it takes the release once that is proved")
+        return DeviceOutcome(name, "offline", detail="it catches up once it is back")
     if report.update and report.update.pin:
         return DeviceOutcome(name, "pinned", detail=f"{report.update.target} is pinned")
     if device.status and signer.id not in device.status.keys:

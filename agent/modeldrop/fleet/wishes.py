@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from modeldrop.fleet.steps import Steps, rollout_sequence
 from modeldrop.fleet.view import Device, Sighting, View, Wanted
-from modeldrop.fleet.waves import member
-from modeldrop.protocol.deployment import SERVE, Deployment, winner
+from modeldrop.fleet.waves import QUEUED, member, obeyed
+from modeldrop.protocol.deployment import SERVE, Deployment
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,12 @@ def rollouts(view: View, newest: Mapping[str, Sighting]) -> Iterator[Rollout]:
         last = max(every.values(), key=lambda step: step.rollout.wave if step.rollout else 0)
         assert last.rollout
         halt = steps.halt()
-        states = Counter(_state(d, every.get(d.name), bool(halt)) for d in view.addressed(target))
+        states = Counter(
+            _in_a_wave(device, every[device.name])
+            if device.name in every
+            else _in_no_wave(device, newest, bool(halt))
+            for device in view.addressed(target)
+        )
         yield Rollout(
             last.model,
             target,
@@ -80,9 +85,13 @@ def rollouts(view: View, newest: Mapping[str, Sighting]) -> Iterator[Rollout]:
         )
 
 
-def _state(device: Device, step: Deployment | None, halted: bool) -> str:
-    if step is None:
-        return "untouched" if halted else "queued" if device.state == "online" else "offline"
+def _in_no_wave(device: Device, newest: Mapping[str, Sighting], halted: bool) -> str:
+    if (seen := obeyed(device, newest)) and seen.deployment.pin:
+        return "pinned"
+    return "untouched" if halted else QUEUED if device.state == "online" else "offline"
+
+
+def _in_a_wave(device: Device, step: Deployment) -> str:
     assert step.rollout
     if not step.rollout.halt:
         return member(device, step, None).state
@@ -98,9 +107,8 @@ def _wanted(
 ) -> Iterator[tuple[str, Wanted]]:
     if device.status is None:
         return  # its groups are not known
-    targets = device.targets
     for model, newest in wishes.items():
-        if seen := winner((newest[target] for target in targets if target in newest), targets):
+        if seen := obeyed(device, newest):
             d = seen.deployment
             version, release = (d.version, d.release) if d.action == SERVE else (None, None)
             yield model, Wanted(version, release, d.target, d.sequence, d.pin)

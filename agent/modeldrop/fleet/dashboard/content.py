@@ -160,4 +160,7 @@ def _spread(devices: list[Device]) -> Iterator[dict[str, Any]]:
         for name in {*served, *device.drift}:
             counts[name][served.get(name)] += 1
     for name, versions in sorted(counts.items()):
-        yield {"name": name, "versions": sorted(versions.items(), key=lambda v: v[0] or "")}
+        yield {
+            "name": name,
+            "versions": sorted(versions.items(), key=lambda v: (v[0] is None, v[0])),
+        }
