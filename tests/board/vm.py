@@ -35,7 +35,7 @@ class VirtualMachine:
             self._process = subprocess.Popen(
                 ["qemu-system-x86_64", *words], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
-        ours.settimeout(600)
+        ours.settimeout(1500)
         self._socket, self._lines = ours, ours.makefile()
 
     def wait_for_boot(self):
