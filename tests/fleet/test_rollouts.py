@@ -235,6 +235,16 @@ def test_newer_push_or_rollout_ends_an_unfinished_one(fleet, simulate, affine, r
     assert [e.version for e in fleet.client.history("m")] == ["bad", "v3", "v1"]
 
 
+def test_device_that_is_taken_out_of_a_wave_is_replaced(fleet, simulate, affine, roll):
+    simulate("a", "b")
+    fleet.push(affine(2), version="v1")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(roll, affine(3), version="v2", probation=3)
+        (canary,) = until(lambda: touched(fleet, "v2"))
+        fleet.client.withdraw("m", key=fleet.key, to=f"devices/{canary}", wait=None)
+        assert states(running.result()) == {"a": "done", "b": "done", canary: "outranked"}
+
+
 def test_finished_rollout_leaves_devices_no_claim_of_their_own(fleet, simulate, affine, roll):
     simulate("a", "b", groups=["g"])
     fleet.push(affine(2), version="v1")

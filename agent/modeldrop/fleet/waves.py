@@ -23,6 +23,7 @@ from modeldrop.protocol.deployment import (
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import ModelHealth, ModelStatus
+from modeldrop.protocol.topics import device_target
 
 QUEUED = "queued"
 _EVERYONE = "100%"
@@ -93,6 +94,8 @@ def bystander(
         what = f"version {held.version}" if held.version else "a removal"
         state, how = ("pinned", "is pinned to") if held.pin else ("outranked", "has moved on to")
         return DeviceOutcome(name, state, detail=f"{held.target} {how} {what}")
+    if (own := claims.get(device_target(name))) and own.deployment.sequence > whole.sequence:
+        return DeviceOutcome(name, "outranked", detail="its part in the rollout was withdrawn")
     if device.state != "online":
         return DeviceOutcome(name, "offline", detail="it catches up once it is back")
     if report.update and report.update.pin:
