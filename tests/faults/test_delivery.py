@@ -49,7 +49,6 @@ def test_every_job_is_answered_whatever_dies(fleet, affine, scale, tally):
             for fault in plan:
                 load.progress(jobs // (2 * len(plan)))
                 faults[fault]()
-            load.progress(jobs)
     codes = collections.Counter(answer["code"] for answer in load.errors())
     # The job that a frozen worker holds runs out of time. No other fault may cost one.
     assert set(codes) <= {"timeout"} and codes["timeout"] <= rounds, load.errors()

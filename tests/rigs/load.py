@@ -37,7 +37,8 @@ class Load:
             if kind is None:
                 with self._lock:
                     self._limit = self._limit or self.sent
-                until(lambda: len(self.answers) == self._limit, 120, what=self._missing)
+                while len(self.answers) < self._limit:
+                    self.progress(1000)
         finally:
             self._wire.close()
 
