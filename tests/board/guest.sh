@@ -11,6 +11,8 @@ printf '[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\n' >etc/systemd/net
 # A line in is a script in base64. A line out is its exit status and its output.
 cat >usr/local/bin/rig-shell <<'SHELL'
 #!/bin/sh
+# Not a dependency of the unit: on a busy host, systemd would give up on the device.
+until [ -e /dev/virtio-ports/shell ]; do sleep 1; done
 exec <>/dev/virtio-ports/shell >&0
 echo booted
 while read -r line; do
@@ -21,9 +23,6 @@ done
 SHELL
 chmod +x usr/local/bin/rig-shell
 cat >etc/systemd/system/rig-shell.service <<'UNIT'
-[Unit]
-Requires=dev-virtio\x2dports-shell.device
-After=dev-virtio\x2dports-shell.device
 [Service]
 ExecStart=/usr/local/bin/rig-shell
 [Install]

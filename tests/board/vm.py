@@ -24,7 +24,7 @@ class VirtualMachine:
             "-serial": [f"file:{self._console}"],
             "-kernel": [max(root.glob("boot/vmlinuz-*"))],
             "-initrd": [max(root.glob("boot/initrd.img-*"))],
-            "-append": ["root=/dev/vda rw console=ttyS0 quiet"],
+            "-append": ["root=/dev/vda rw console=ttyS0 quiet no_timer_check"],
             "-drive": [f"file={d},format=raw,if=virtio,snapshot=on" for d in (f"{root}.img", disk)],
             "-nic": [f"user,model=virtio-net-pci,restrict=on,guestfwd={relay}"],
             "-chardev": [f"socket,id=shell,fd={theirs.fileno()}"],
