@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -125,7 +126,9 @@ def _memory(rig: Rig, specimen: Specimen, library: Path) -> None:
     with rig.scope():
         device = _device(rig, "tuning_s = 0", library)
         rig.load.wait(device.has_no_spare_workers, device.name)
-        rig.load.flood(Job(device.name, "m", specimen.binary_job()), lambda n: n >= _JOBS)
+        (served,) = device.serving("m")["inputs"]
+        named = replace(specimen, tensor=specimen.tensor | {"name": served["name"]})
+        rig.load.flood(Job(device.name, "m", named.binary_job()), lambda n: n >= _JOBS)
         besides = footprint.peak_rss(device.processes()[1:]) - library.stat().st_size / 2**20
     rig.report.figure(
         "TVM worker's peak RSS, less its library", [besides], "MiB", Goal("under", 60)
