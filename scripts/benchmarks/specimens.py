@@ -36,15 +36,20 @@ class Specimen:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def _unnamed(self) -> dict[str, Any]:
+        """A signature may call the input otherwise than its tensor, and there is only one."""
+        return {key: value for key, value in self.tensor.items() if key != "name"}
+
     def binary_job(self) -> bytes:
-        tensor = self.tensor | {"parameters": {"binary_data_size": len(self.input)}}
+        tensor = self._unnamed | {"parameters": {"binary_data_size": len(self.input)}}
         request = {"inputs": [tensor], "parameters": {"binary_data_output": True}}
         return json.dumps(request).encode() + self.input
 
     def json_job(self) -> bytes:
         code = {"INT8": "b", "UINT8": "B", "FP32": "f"}[self.tensor["datatype"]]
         data = array.array(code, self.input).tolist()
-        return json.dumps({"inputs": [self.tensor | {"data": data}]}).encode()
+        return json.dumps({"inputs": [self._unnamed | {"data": data}]}).encode()
 
 
 def apart(function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:

@@ -1,6 +1,7 @@
 """Every job that the broker took is answered, whatever dies."""
 
 import collections
+import platform
 import random
 import signal
 import threading
@@ -110,6 +111,24 @@ def test_flood_is_answered_overloaded_and_harms_no_other_model(fleet, affine, sc
     assert not other.errors() and pi.ask("slow", heavy)["outputs"][0]["data"] == [100_000]
     grown_kib = (process.memory_full_info().uss - before) >> 10
     tally(served=served, **refused, other_model_served=other.sent, grown_kib=grown_kib)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps on this division")
+def test_job_that_always_crashes_the_worker_costs_only_itself(fleet):
+    pi = fleet.daemon()
+    model = models.dividing(fleet.folder / "m")
+    fleet.push(model, version="1")
+    # The previous version crashes on it too, so it is no reason to roll back.
+    fleet.push(model, version="2", probation=3600)
+
+    def job(number):
+        return tensor_job("n", "INT32", [-1 if number in (5, 6, 30) else 2])
+
+    with Load(fleet.broker.port, "pi", "m", job, limit=50) as load:
+        pass
+    failed = {number: answer["code"] for number, answer in load.answers.items() if "code" in answer}
+    assert failed == dict.fromkeys((5, 6, 30), "worker_crashed") and not load.repeats
+    assert pi.ask("m", job(0))["model_version"] == "2"
 
 
 def test_burst_is_served_whole_with_the_defaults(fleet, affine):

@@ -149,6 +149,15 @@ def picky(path, rows=4):
     return model.save(path)
 
 
+def dividing(path):
+    """INT32 n [1] -> y = -2**31 % n. On x86, an n of -1 kills the process with SIGFPE."""
+    model = Model()
+    graph = model.graph()
+    n, y = graph.input("n", [1], "int32"), graph.output("y", [1], "int32")
+    graph.op("FLOOR_MOD", [graph.constant([-(2**31)], "int32"), n], [y])
+    return model.save(path)
+
+
 def identity(path, shape, dtype="float32", quantization=None):
     """x -> y, unchanged: it shows what a job was turned into."""
     model = Model()
