@@ -21,7 +21,8 @@ _SECONDS_EACH = 0.15
 _RUNS_EACH = 5
 _HOPELESS = 2.5
 """A variant this many times slower than another, on one thread, gets no more."""
-_CLOSE = 1.3
+_CLOSE = 2.0
+"""On a shared host, one timing in ten or twenty comes out nearly this much too slow."""
 _MAX_WAITING = 0.2
 """The share of their time that threads may wait for a CPU, in a timing that we keep."""
 
