@@ -6,8 +6,10 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -91,8 +93,10 @@ class Site:
         self.empty_bytes = self.process.memory_info().rss
         generate_key(self.key)
         names = [f"device-{number:05}" for number in range(size)]
+        # Each board has a disk of its own, so they must not queue for one here.
+        states = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         for half in (names[::2], names[1::2]):
-            stack.callback(Simulated(self.broker.url, folder, self.key, half).stop)
+            stack.callback(Simulated(self.broker.url, states, self.key, half).stop)
         self._wire = Wire(self.broker.port)
         stack.callback(self._wire.close)
         for topic in ("clients/connected", "bytes/+", "messages/+"):

@@ -15,7 +15,7 @@ def retained(fleet, topic_filter):
         wire.subscribe(end)
         wire.subscribe(f"modeldrop/{topic_filter}")
         wire.publish(end, b"")
-        wire.first(end)
+        until(lambda: any(message.topic == end for message in wire.messages))
         return {m.topic.removeprefix("modeldrop/"): m.payload for m in wire.messages if m.retain}
     finally:
         wire.close()
