@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modeldrop import Client, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.probe import PROBE_PAYLOAD
 from rigs.fleet import COMMAND, clean_environment
 from rigs.link import PoorLink
 from rigs.operating import retained
@@ -125,8 +126,10 @@ def test_watch_follows_changes_and_a_broker_that_restarts(fleet, background):
         return [device["device"] for device in (lines(watching) or [[]])[-1]]
 
     until(lambda: last() == ["a"])
+    fleet.wire.publish("modeldrop/devices/a/status", PROBE_PAYLOAD)  # as `doctor` does
     report(fleet, "b")
     until(lambda: last() == ["a", "b"])
+    assert lines(watching)[-1][0]["state"] == "online"
     fleet.broker.stop()
     until(lambda: "out of date" in watching.err())
     fleet.broker.start()

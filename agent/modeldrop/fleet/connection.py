@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.probe import PROBE_PAYLOAD
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import ALL, Address, Topics
 from modeldrop.transport.blobs import Blobs
@@ -111,7 +112,7 @@ class Connection:
 
     def _arrived(self, message: Message) -> None:
         self._retained += message.retain
-        if address := self.topics.parse(message.topic):
+        if message.payload != PROBE_PAYLOAD and (address := self.topics.parse(message.topic)):
             if address.kind == "blobs":
                 self.blobs.arrived(message)
             for handler in self._handlers:
