@@ -145,6 +145,25 @@ def test_repeated_header_does_not_repeat_the_id_values_or_options(affine):
     assert np.frombuffer(body[meta.header_length :], np.float32).tolist() == Y[0]
 
 
+def test_binary_jobs_of_one_layout_each_get_their_own_answer(affine):
+    def job(job_id, datatype, values):
+        size = {"binary_data_size": values.nbytes}
+        tensor = {"datatype": datatype, "shape": [1, 4], "parameters": size}
+        return json.dumps({"id": job_id, "inputs": [tensor]}).encode() + values.tobytes()
+
+    base = affine.outputs(np.zeros((1, 4), "f4"))["y"]
+    step = affine.outputs(np.ones((1, 4), "f4"))["y"] - base
+    for number, (job_id, datatype) in enumerate([("a", "FP32")] * 2 + [("b", "FP64")] * 2):
+        payload = job(job_id, datatype, np.full(4, number, datatype.replace("FP", "float")))
+        result = affine.result(payload)
+        assert result["id"] == job_id
+        assert result["outputs"][0]["data"] == (base + number * step).ravel().tolist()
+    payload = job("a", "FP32", np.ones(4, "f4"))
+    assert affine.send(payload)[0].header_length == 0
+    assert affine.send(payload, {"binary_data_output": "true"})[0].header_length > 0
+    assert affine.failure(payload + b"x").code == affine.failure(payload[:-1]).code == "bad_input"
+
+
 def test_job_past_either_deadline_is_not_run(affine):
     then = time.monotonic() - 5
     assert affine.failure(X, received=then, deadline=then + 1).code == "expired"

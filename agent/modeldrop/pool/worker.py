@@ -57,6 +57,7 @@ class Worker(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._filled = 0
+        self._unsent: list[bytes] = []
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._overran = False
@@ -105,9 +106,20 @@ class Worker(asyncio.BufferedProtocol):
     ) -> None:
         """Queue a request on a live worker. Its time starts when those before it are answered."""
         self.pending.append((done, timeout_s))
+        head = frames.head(kind, meta, len(body))
         if len(self.pending) == 1:
             self._watch(timeout_s)
-        self._transport.write(frames.head(kind, meta, len(body)) + body)
+            self._transport.write(head + body)
+            return
+        # It has work in hand, so these can share a system call with those that follow.
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += head, body
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
 
     async def call(self, kind: Kind, meta: Any, body: bytes = b"", *, timeout_s: float) -> Reply:
         """Send a request and wait for it. A failure is raised."""

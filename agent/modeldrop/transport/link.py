@@ -68,7 +68,7 @@ class Link:
         self._skip = 0
         self._queued: list[bytes] = []
         self._sending = memoryview(b"")
-        self._blocked = False
+        self._blocked = self._reading = False
         self._started = False
         self._keepalive_s = float(control.keepalive)
         self._silent_ticks = 0
@@ -147,8 +147,15 @@ class Link:
             # Closing first could reset the connection, and lose what the broker has yet to read.
             await asyncio.wait([self.closed], timeout=1)
 
-    def write(self, data: bytes) -> None:
-        if not self._queued and not self._blocked:
+    def write(self, data: bytes, at_once: bool = False) -> None:
+        """What is written in one turn of the loop leaves in one system call, unless `at_once`."""
+        if not (self._queued or self._blocked or self._reading):
+            if at_once and self._plain:
+                # An error is left for `flush` to meet, since that may call our listener back.
+                with contextlib.suppress(OSError):
+                    data = data[self._socket.send(data) :]
+                if not data:
+                    return
             self._loop.call_soon(self.flush)
         self._queued.append(data)
         self.backlog_bytes += len(data)
@@ -167,6 +174,7 @@ class Link:
                 sent = 0
             except OSError as error:
                 # The broker's last words, such as a TLS alert, say more than a broken pipe does.
+                self._blocked = True
                 self._read()
                 return self.close(str(error))
             if not sent:
@@ -249,8 +257,13 @@ class Link:
                     return self.close("the broker closed the connection")
                 self._filled += count
                 self.received_bytes += count
-                self._silent_ticks = 0
-                self._parse()
+                self._silent_ticks, self._reading = 0, True
+                try:
+                    self._parse()
+                finally:
+                    self._reading = False
+                if self._queued and not self._blocked:
+                    self.flush()
                 if self.closed.done():
                     break
                 # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.

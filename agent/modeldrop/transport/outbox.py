@@ -75,8 +75,8 @@ class Outbox:
         size, limit = len(head) + len(payload), min(link.max_packet_bytes, self._max_packet_bytes)
         if size > limit:
             return Rejected(Code.TOO_LARGE, f"it has {size} bytes and the broker takes {limit}")
-        link.write(head)
-        link.write(payload)
+        # With nothing else in flight, no other message is likely to join this one.
+        link.write(head + payload, at_once=not self.in_flight)
         return None
 
     def answered(self, packet_id: int, reason: int) -> None:

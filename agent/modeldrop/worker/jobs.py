@@ -43,6 +43,8 @@ class Job:
     from_file: bool = False
     """Whether it was a picture or a sound."""
     placement: Placement | None = None
+    header_bytes: int | None = None
+    """The length of a request's JSON, where tensors follow it."""
 
 
 class _Input(NamedTuple):
@@ -62,6 +64,29 @@ class _Header(NamedTuple):
     binary_bytes: int
 
 
+class _Layout(NamedTuple):
+    """A binary request whose tensors needed no conversion. The next one is usually its like."""
+
+    text: bytes
+    job_bytes: int
+    properties: Mapping[str, str] | None
+    id: str | None
+    options: Options
+    places: list[tuple[str, Shape, np.dtype[Any], int]]
+
+
+def _layout_of(job: Job, payload: bytes, properties: Mapping[str, str] | None) -> _Layout | None:
+    """`job.inputs` are in the order of their bytes."""
+    if job.header_bytes is None or any(array.base is not payload for array in job.inputs.values()):
+        return None
+    places, at = [], job.header_bytes
+    for name, array in job.inputs.items():
+        places.append((name, array.shape, array.dtype, at))
+        at += array.nbytes
+    text = payload[: job.header_bytes]
+    return _Layout(text, len(payload), properties, job.id, job.options, places)
+
+
 class Decoder:
     def __init__(self, signatures: Mapping[str, Signature], recipe: Recipe, limits: Limits) -> None:
         self._signatures, self._limit_bytes = signatures, limits["max_tensor_bytes"]
@@ -72,8 +97,26 @@ class Decoder:
         self._raw = recipe.raw and RawInput(signature, recipe.raw)
         self._header: _Header | None = None
         self._header_text = b"{}"
+        self._layout: _Layout | None = None
 
     def decode(self, job: Job, payload: bytes, properties: Mapping[str, str] | None) -> None:
+        known = self._layout
+        if (
+            known
+            and len(payload) == known.job_bytes
+            and payload.startswith(known.text)
+            and properties == known.properties
+        ):
+            job.id, job.options = known.id, known.options
+            job.inputs = {
+                name: np.ndarray(shape, dtype, payload, at)
+                for name, shape, dtype, at in known.places
+            }
+            return
+        self._decode(job, payload, properties)
+        self._layout = _layout_of(job, payload, properties)
+
+    def _decode(self, job: Job, payload: bytes, properties: Mapping[str, str] | None) -> None:
         length = None
         if properties:
             properties = dict(properties)
@@ -159,7 +202,7 @@ class Decoder:
                 f"{len(payload) - at} bytes follow the JSON, and its binary_data_size "
                 f"values come to {header.binary_bytes}"
             )
-        job.inputs = {}
+        job.inputs, job.header_bytes = {}, at if header.binary_bytes else None
         for (spec, datatype, shape, size), data in zip(header.inputs, values, strict=True):
             if size is None or shape is None:
                 if data is None:
