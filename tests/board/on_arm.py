@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,13 @@ def test_arm64_serves_the_other_runtimes(pi, tmp_path, runtime):
     result = pi.ask(runtime)
     assert result["parameters"]["runtime"] == runtime
     assert result["outputs"][0]["data"] == [2, 4, 6, 8]
+
+
+def test_calibration_refuses_no_healthy_model(command, corpus):
+    tests = Path(__file__).parents[1]
+    pythons = [sys.executable, os.environ["TEST_TFLITE_PYTHON"], command[0]]
+    program = [sys.executable, tests / "worker/calibration.py", *pythons]
+    assert subprocess.run(program, env=os.environ | {"PYTHONPATH": str(tests)}).returncode == 0
 
 
 def test_armhf_answers_macaw_on_tflite_runtime(pi, corpus):
