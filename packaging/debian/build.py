@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ ROOT = HERE.parents[1]
 HOME = "usr/lib/modeldrop"
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64", "armhf": "armv7l"}
 EXTRAS = ("tvm", "mnn", "onnx")
+PT_GNU_STACK, PF_X = 0x6474E551, 1
 # There are no wheels of these for 32-bit ARM (cryptography's needs cffi, which has none).
 FROM_DEBIAN = {
     "numpy": "python3-numpy (>= 1:1.24), python3-numpy (<< 1:2)",
@@ -73,6 +75,8 @@ def build(architecture: str, options: argparse.Namespace, folder: Path) -> Path:
     supplied = (*from_debian, *UNUSED_PACKAGES)
     for wheel in wheels.fetch(own, extras, target, supplied, ROOT / "constraints.txt"):
         wheels.unpack(wheel, tree / HOME / f"lib/python{python}/site-packages", UNUSED_FILES)
+    for library in tree.rglob("_mnncengine*.so"):
+        clear_executable_stack(library)
     add_environment(tree, python)
     add_bytecode(tree, python)
     add_service(tree)
@@ -96,6 +100,17 @@ def build(architecture: str, options: argparse.Namespace, folder: Path) -> Path:
     package: Path = options.output / f"modeldrop_{version}_{architecture}.deb"
     run("dpkg-deb", "--root-owner-group", "--build", tree, package)
     return package
+
+
+def clear_executable_stack(library: Path) -> None:
+    """MNN's 64-bit library asks for one, and glibc 2.41 and later refuse to load it for that."""
+    data = bytearray(library.read_bytes())
+    table, entry_size, count = struct.unpack_from("<32xQ14xHH", data)
+    for entry in range(table, table + count * entry_size, entry_size):
+        kind, flags = struct.unpack_from("<II", data, entry)
+        if kind == PT_GNU_STACK:
+            struct.pack_into("<I", data, entry + 4, flags & ~PF_X)
+    library.write_bytes(data)
 
 
 def add_environment(tree: Path, python: str) -> None:
