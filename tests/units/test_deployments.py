@@ -128,7 +128,11 @@ def test_envelope_from_another_dsse_signer_with_a_later_field_is_read():
     assert (read.deployment.sequence, read.payload, read.key_id) == (7, body, list(KEYS)[1])
 
 
-@given(st.sampled_from([0, 1, 2, 1706, 1707]), st.integers(1, 61_440), st.binary(min_size=1, max_size=40))
+@given(
+    st.sampled_from([0, 1, 2, 1706, 1707]),
+    st.integers(1, 61_440),
+    st.binary(min_size=1, max_size=40),
+)
 def test_index_round_trips_and_one_that_does_not_add_up_is_refused(count, size, junk):
     pieces = [Piece(f"{n:064x}", n * size, size) for n in range(count)]
     file, blobs = File(sha256="0" * 64, size=count * size, index=()), encode_index(pieces)

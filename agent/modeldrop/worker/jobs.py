@@ -1,6 +1,5 @@
 """Turns a job's bytes into the inputs of a model."""
 
-import binascii
 import codecs
 import math
 import re
@@ -21,17 +20,14 @@ from modeldrop.worker.pictures import PictureInput, Placement, picture_format
 from modeldrop.worker.sensors import RawInput
 from modeldrop.worker.sound import SoundInput, is_wav
 from modeldrop.worker.tensors import Shape, bad_input, described, shown
+from modeldrop.worker.wrapping import from_base64, wrapped_file
 
 _MAX_ID = 256
 _MAX_HEADER_TOKENS = 100_000
 # Roughly what a parsed JSON value costs: its object, its place in a list, and the parser's node.
 _BYTES_PER_VALUE = 64
-_FILE_KEYS = ("image", "picture", "audio", "payload")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _JSON_START = re.compile(rb"\s*[{\[]")
 _STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
-# A data URL, or how JPEG, PNG, BMP and RIFF files begin in base64.
-_BASE64_START = re.compile(rb'\s*"?(?:data:[\w/+.;=-]{0,80},|(?=/9j/|iVBOR|Qk[0-3]|UklGR))')
 
 
 class Job:
@@ -77,7 +73,7 @@ class _Layout(NamedTuple):
 
 def _layout_of(job: Job, payload: bytes, properties: Mapping[str, str] | None) -> _Layout | None:
     """`job.inputs` are in the order of their bytes."""
-    if job.header_bytes is None or any(array.base is not payload for array in job.inputs.values()):
+    if job.header_bytes is None or {id(a.base) for a in job.inputs.values()} != {id(payload)}:
         return None
     places, at = [], job.header_bytes
     for name, array in job.inputs.items():
@@ -132,7 +128,7 @@ class Decoder:
             self._request(job, payload[len(codecs.BOM_UTF8) :], None, properties)
         else:
             self._choose(job, properties)
-            self._file(job, _from_base64(payload) or payload)
+            self._file(job, from_base64(payload) or payload)
 
     def _choose(self, job: Job, properties: Mapping[str, str] | None) -> None:
         job.options = read_options(self._signatures, properties) if properties else self.defaults
@@ -187,7 +183,7 @@ class Decoder:
             job.options = read_options(
                 self._signatures, properties, document.get("parameters"), document.get("outputs")
             )
-            return self._file(job, _wrapped_file(document, job.options.signature))
+            return self._file(job, wrapped_file(document, job.options.signature))
         if type(entries) is not list or set(map(type, entries)) - {dict}:
             raise bad_input("inputs must be a list of objects: {name, shape, datatype, data}")
         values = [entry.pop("data", None) for entry in entries]
@@ -215,7 +211,7 @@ class Decoder:
             at += size or 0
             if datatype == "BYTES" != spec.datatype and array.size == len(values) == 1:
                 item = array.item()
-                return self._file(job, _from_base64(item) or item)
+                return self._file(job, from_base64(item) or item)
             job.inputs[spec.name] = tensors.fit(array, spec)
         return None
 
@@ -326,29 +322,3 @@ def _read_input(entry: dict[str, Any], spec: TensorSpec) -> _Input:
                 f"needs {needed}"
             )
     return _Input(spec, datatype, shape, size)
-
-
-def _wrapped_file(document: dict[str, Any], signature: Signature) -> bytes:
-    """A file as Node-RED puts it into JSON: in base64, or as a serialised Buffer."""
-    value = next((document[key] for key in _FILE_KEYS if key in document), document)
-    if isinstance(value, str):
-        if data := _from_base64(value.encode()):
-            return data
-        raise bad_input(f"{shown(value)} is not a JPEG, PNG, BMP, WebP or WAV file in base64")
-    if isinstance(value, dict) and value.get("type") == "Buffer":
-        return tensors.from_json(value.get("data"), "UINT8", None, "Buffer").tobytes()
-    raise bad_input(
-        'the job needs "inputs": [{name, shape, datatype, data}] for '
-        f'{", ".join(map(described, signature.inputs))}, or "image" with a file in base64'
-    )
-
-
-def _from_base64(text: bytes) -> bytes | None:
-    start = _BASE64_START.match(text)
-    if start is None:
-        return None
-    try:
-        # Encoders differ on padding and on two letters of the alphabet.
-        return binascii.a2b_base64(text[start.end() :].translate(_URL_SAFE) + b"==")
-    except binascii.Error:
-        raise bad_input("the job's base64 is cut short or damaged") from None
