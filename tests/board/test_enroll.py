@@ -18,12 +18,18 @@ NOWHERE = "mqtts://broker.invalid"
 
 @pytest.fixture
 def path(tmp_path):
+    (tmp_path / "image").mkdir()
     return tmp_path / "image/etc/modeldrop/modeldrop.toml"
 
 
 def enrol(path, base=None, **flags):
     enroll.prepare(path, base, flags).write()
     return load_config(path, environment={})
+
+
+def test_image_that_is_not_there_is_not_made(fleet, tmp_path):
+    fleet.cli("enroll", "--root", tmp_path / "typo", "--trust", f"{fleet.key}.pub", expect=2)
+    assert not (tmp_path / "typo").exists()
 
 
 def test_daemon_runs_on_what_enroll_wrote_once_the_originals_are_gone(fleet, path):

@@ -74,6 +74,42 @@ def test_release_that_fails_live_jobs_halts_at_the_canary_and_loses_none(fleet, 
     ]
 
 
+def test_rollback_that_is_meant_as_a_halt_never_costs_the_good_release(
+    fleet, simulate, affine, roll, failure
+):
+    simulate("a", "b")
+    simulate("c", groups=["canary"])
+    for scale in (1, 2):
+        fleet.push(affine(scale), version=f"v{scale}")
+    failure(roll, affine(3), to="groups/canary", version="v3", min_jobs=1, timeout=0)
+    with pytest.raises(Rejected, match="`modeldrop rollback m --group canary` halts it"):
+        fleet.client.rollback("m", key=fleet.key, to="all")
+    fleet.client.rollback("m", key=fleet.key, to="groups/canary")
+    with pytest.raises(Rejected, match="v3 has halted"):
+        fleet.client.rollback("m", key=fleet.key, to="groups/canary")
+    until_served(fleet, dict.fromkeys("abc", "v2"))
+    fleet.client.rollback("m", key=fleet.key, to="all", version="v1")
+    until_served(fleet, dict.fromkeys("abc", "v1"))
+
+
+def test_promotion_in_waves_begins_with_a_device_that_lacks_the_release(fleet, simulate, affine):
+    simulate(*TEN[1:], groups=["canary"])
+    simulate("d0")
+    fleet.push(affine(1), version="v1")
+    fleet.push(affine(2), version="v2", to="groups/canary", wait="active")
+    outcome = fleet.client.promote("m", key=fleet.key, from_="groups/canary", to="all", waves="1")
+    assert first_wave(outcome) == ["d0"]
+    latest = {e.target: e.state for e in fleet.client.history("m") if e.state != "earlier"}
+    assert latest == {"all": "current", "groups/canary": "outranked"}
+
+
+def test_version_that_begins_its_own_digest_is_not_reused(fleet, affine):
+    digit = fleet.push(affine(1), wait=None).version[0]
+    fleet.push(affine(1), version=digit, wait=None)
+    with pytest.raises(Rejected, match="already stands for another"):
+        fleet.push(affine(2), version=digit, wait=None)
+
+
 def test_limits_on_live_jobs_halt_what_probation_lets_through(fleet, tmp_path, roll, failure):
     pi = fleet.daemon("pi", "health_interval_s = 0.5")
     fleet.push(models.slow(tmp_path / "1.tflite"), version="v1")
@@ -123,7 +159,7 @@ def test_halt_gives_each_device_back_its_own_and_spares_a_sleeping_canary(
 def test_halt_of_a_first_release_takes_the_model_away(fleet, simulate, affine, roll, failure):
     simulate("a", "b")
     error = failure(roll, affine(2), version="v1", min_jobs=1, timeout=1)
-    assert error.outcome.state == "unconfirmed" and "`rollback` to halt" in error.message
+    assert error.outcome.state == "unconfirmed" and "rollback m --all` to halt" in error.message
     (canary,) = first_wave(error.outcome)
     until_served(fleet, {canary: "v1"})
     assert states(fleet.client.rollback("m", key=fleet.key, to="all")) == {canary: "done"}

@@ -42,7 +42,13 @@ def enroll(
     ] = None,
     cert_key_file: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
     root: Annotated[
-        Path | None, Option(metavar="DIR", help="Write into this system image; start nothing.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="Write into this system image; start nothing.",
+        ),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Go ahead without asking the broker whether it would work.")

@@ -3,16 +3,25 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import BadParameter, Exit, Option
 
 from modeldrop.cli.deploying import Model, Models, deploy
 from modeldrop.cli.options import Broker, Group, Json, Signing, To, grouped
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import warn
 from modeldrop.fleet.client import Client
+from modeldrop.fleet.waves import parse
+from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.topics import ALL, group_target
 
 _WAVES = "How many devices have it after each wave."
+
+
+def _waves(text: str | None) -> str | None:
+    try:
+        return text if text is None else ",".join(parse(text))
+    except Rejected as error:
+        raise BadParameter(error.message) from None
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ def rollout(
     models: Models,
     signing: Signing,
     to: To,
-    waves: Annotated[str, Option(metavar="N,P%,...", help=_WAVES)] = "1,10%,100%",
+    waves: Annotated[str, Option(metavar="N,P%,...", callback=_waves, help=_WAVES)] = "1,10%,100%",
     limits: Limits,
     naming: Naming,
     preparation: Preparation,
@@ -74,7 +83,8 @@ def promote(
     signing: Signing,
     to: To,
     waves: Annotated[
-        str | None, Option(metavar="N,P%,...", help=f"{_WAVES} [default: all at once]")
+        str | None,
+        Option(metavar="N,P%,...", callback=_waves, help=f"{_WAVES} [default: all at once]"),
     ] = None,
     limits: Limits,
     allow_interface_change: Annotated[

@@ -1,7 +1,7 @@
 """push, rollback, remove and withdraw: each signs one deployment and waits for the devices."""
 
 from modeldrop.fleet import publishing, staging, steps
-from modeldrop.fleet.desk import Desk
+from modeldrop.fleet.desk import Desk, rollback_command
 from modeldrop.fleet.outcome import Confirmation, Outcome, Repair, Waiting
 from modeldrop.fleet.packing import Contents
 from modeldrop.fleet.terms import Terms
@@ -40,6 +40,8 @@ async def rollback(work: Desk, version: str | None, pin: bool, waiting: Waiting)
             raise Rejected(Code.CONFLICT, "a rollout is unfinished: to pin, name a version (--to)")
         return await steps.call_off(work, unfinished, waiting)
     current, lineage = work.wanted().deployment, work.lineage()
+    if version is None:
+        _check_no_halt_is_meant(work, unfinished, current)
     # A version that is asked for by name may be the present one, which ends a rollout or pins it.
     history = [
         past
@@ -67,6 +69,25 @@ async def rollback(work: Desk, version: str | None, pin: bool, waiting: Waiting)
         allow_interface_change=past.sequence < max(since, lineage.interface_since),
     )
     return await conclude(work, deployment, waiting)
+
+
+def _check_no_halt_is_meant(work: Desk, own: steps.Steps, current: Deployment) -> None:
+    """Whoever comes a moment late, or names the wrong target, would lose the good release too."""
+    further = f"To go back from version {current.version}, name a version (--to)"
+    if halt := own.halt():
+        raise Rejected(
+            Code.CONFLICT,
+            f"the rollout of version {halt.version} has halted, and is rolled back. {further}",
+        )
+    claims = work.claims()
+    addressed = {device.name for device in work.view.addressed(work.target)}
+    for target in {c.deployment.rollout.target for c in claims.values() if c.deployment.rollout}:
+        if addressed & steps.Steps.among(claims, target).forward.keys():
+            raise Rejected(
+                Code.CONFLICT,
+                f"a rollout to {target} is unfinished: `{rollback_command(work.model, target)}` "
+                f"halts it. {further}",
+            )
 
 
 async def remove(work: Desk, pin: bool, waiting: Waiting) -> Outcome:

@@ -45,6 +45,11 @@ class Desk:
         self.notify(Notice("note", text))
 
 
+def rollback_command(model: str, target: str) -> str:
+    kind, _, name = target.partition("/")
+    return f"modeldrop rollback {model} " + (f"--{kind[:-1]} {name}" if name else "--all")
+
+
 def check_target(target: str) -> str:
     kind, _, name = target.partition("/")
     if target != ALL and kind not in ("groups", "devices"):

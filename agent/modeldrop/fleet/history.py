@@ -11,14 +11,15 @@ from modeldrop.fleet.connection import connect
 from modeldrop.fleet.steps import Steps
 from modeldrop.fleet.view import View, watch
 from modeldrop.fleet.wishes import sightings
-from modeldrop.protocol.deployment import REMOVE, SERVE, Deployment
+from modeldrop.protocol.deployment import REMOVE, SERVE, Deployment, winner
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.topics import narrowness
+from modeldrop.protocol.topics import ALL, narrowness
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`state`: `current`, `pinned`, `earlier`, `removed`, `withdrawn`, `rolling_out`, `halted`."""
+    """`state` is `current`, `pinned`, `outranked` (by a newer push to all), `earlier`, `removed`,
+    `withdrawn`, `rolling_out` or `halted`."""
 
     target: str
     state: str
@@ -48,7 +49,8 @@ async def history(config: Config, model: str) -> list[Entry]:
 
 
 def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    for target, seen in sightings(view, model).items():
+    newest = sightings(view, model)
+    for target, seen in newest.items():
         d = seen.deployment
         if d.is_step:
             continue
@@ -59,8 +61,10 @@ def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[En
         if d.action != SERVE:
             state = "removed" if d.action == REMOVE else "withdrawn"
             yield entry(state, d.sequence, d.issued_at, None, None, 0)
+        rivals = [newest[t] for t in {ALL, target} if t in newest]
+        standing = "current" if winner(rivals, (ALL, target)) is seen else "outranked"
         for age, past in enumerate(d.releases()):
-            state = "earlier" if age else "pinned" if d.pin else "current"
+            state = "earlier" if age else "pinned" if d.pin else standing
             when, what = (past.sequence, past.issued_at), (past.version, past.release)
             notes = {} if age else d.annotations
             yield entry(state, *when, *what, serving[past.release], annotations=notes)

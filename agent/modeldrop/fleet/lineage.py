@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from modeldrop.fleet.packing import default_version
 from modeldrop.fleet.signer import Signer
 from modeldrop.fleet.view import Device, View
 from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, Past, winner
@@ -65,7 +66,8 @@ class Lineage:
                 "labels: choose a new version",
             )
         # A version that is its content's digest needs no remembering.
-        named = self.versions if content.startswith(version) else self.versions | {version: content}
+        is_digest = version == default_version(content)
+        named = self.versions if is_digest else self.versions | {version: content}
         return dict(list(named.items())[-_MAX_VERSIONS:])
 
     def deployment(

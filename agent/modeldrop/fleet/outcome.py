@@ -112,9 +112,12 @@ def judge(
     elif deployment.action == REMOVE:
         state = "done" if update.phase == Phase.REMOVED and not serving else pending
     elif serving and serving.release == deployment.release and not update.code:
-        if update.phase == Phase.ACTIVE or (update.phase == Phase.PROBATION and until != "active"):
+        enough = (Phase.ACTIVE,) if until == "active" else (Phase.PROBATION, Phase.ACTIVE)
+        if update.phase in enough:
             state = "done"
-        detail = f"{serving.runtime}, {serving.threads} thread(s), {serving.workers} worker(s)"
+            detail = f"{serving.runtime}, {serving.threads} thread(s), {serving.workers} worker(s)"
+            for variant, why in serving.tuning.dropped.items() if serving.tuning else ():
+                detail += f"; {variant} is out: {why}"
     return DeviceOutcome(name, state, update.phase, update.code, detail)
 
 

@@ -117,7 +117,7 @@ async def pack(
     meaning = [variants[0].model_dump()["files"], prepared.recipe, prepared.labels]
     content = digest_of(json.dumps(meaning, sort_keys=True).encode())[:12]
     release = _release(
-        version=content[:8] if contents.version is None else contents.version,
+        version=default_version(content) if contents.version is None else contents.version,
         variants=tuple(variants),
         recipe=prepared.recipe,
         labels=labels_file,
@@ -125,6 +125,10 @@ async def pack(
     )
     digest = cuttings.add_blob(release.encode())
     return Packed(release, digest, cuttings, content, loads, made.loaded if made else None)
+
+
+def default_version(content: str) -> str:
+    return content[:8]
 
 
 async def _optimize(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from modeldrop.fleet import publishing, staging, steps, waves
-from modeldrop.fleet.desk import Desk
+from modeldrop.fleet.desk import Desk, rollback_command
 from modeldrop.fleet.outcome import (
     Confirmation,
     DeploymentError,
@@ -24,6 +24,7 @@ from modeldrop.fleet.packing import Contents
 from modeldrop.fleet.progress import Notice, ignore
 from modeldrop.fleet.steps import Steps
 from modeldrop.fleet.terms import Terms
+from modeldrop.fleet.view import Device
 from modeldrop.protocol.deployment import WITHDRAW, Claim, Deployment, RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.status import Event
@@ -246,7 +247,14 @@ class _Rollout:
             for name in (*queued, *self._steps.forward)
             if name in self._view.devices
         )
-        return [d.name for d in waves.in_turn(devices, self._whole.version) if d.name in queued]
+        order = [d for d in waves.in_turn(devices, self._whole.version) if d.name in queued]
+
+        def has_it(device: Device) -> bool:
+            report = device.models.get(self._whole.model)
+            return bool(report and report.serving and report.serving.release == self._whole.release)
+
+        # A wave of the canaries that are being promoted would prove nothing.
+        return [device.name for device in sorted(order, key=has_it)]
 
     def _lost(self) -> list[DeviceOutcome]:
         """Those that fell silent with the release, if so many did that it may be the cause."""
@@ -300,9 +308,13 @@ class _Rollout:
             why = f"{len(late)} devices fell silent after taking it, so no other is given it"
         elif late:
             why = f"{late[0].device}: {late[0].detail or late[0].phase or 'it says nothing'}"
+        work = self._work
+        remedy = f"Run it again to go on, or `{rollback_command(work.model, work.target)}` to halt"
+        if self._steps.forward and not Steps.read(work).forward:
+            remedy = "The broker has lost its deployments: push the release that all should have"
         raise DeploymentError(
             Code.TIMEOUT,
-            f"{title} has not passed in time; {why}. Run it again to go on, or `rollback` to halt",
+            f"{title} has not passed in time; {why}. {remedy}",
             self._outcome("unconfirmed", self._devices),
         )
 

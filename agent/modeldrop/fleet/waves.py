@@ -110,7 +110,8 @@ def bystander(
         if unknown:
             why = (
                 f"no deployment under your keys stands for its version {serving.version}, so a "
-                "halt could not bring that back (name other keys with --trust)"
+                "halt could not bring that back (if the broker lost it, push it again; if another "
+                "key signed it, name that with --trust)"
             )
             return DeviceOutcome(name, "blocked", detail=why)
     return DeviceOutcome(name, QUEUED)
