@@ -104,6 +104,16 @@ def test_infer_prints_each_result_and_goes_on_after_an_error(fleet, tmp_path):
     assert json.loads(done.stdout)["predictions"][0]["index"] == 1
 
 
+def test_push_says_what_the_release_will_not_do(fleet, affine, tmp_path):
+    fleet.daemon()
+    assert "litert-2 is out" in fleet.cli("push", affine(2), affine(3), "--all").stderr
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    model = models.fixed(tmp_path / "pets", [1, 8, 8, 3], {"y": [[0.2, 0.8]]}, "float32")
+    push = ["push", model, "--all", "--name", "pets", "--labels", tmp_path / "labels.txt"]
+    assert "refuses pictures" in fleet.cli(*push).stderr
+    assert "refuses pictures" not in fleet.cli(*push, "--mean", 0, "--std", 255).stderr
+
+
 def test_device_that_trusts_no_key_says_how_to_make_one(fleet, tmp_path):
     done = fleet.cli("run", "--state-dir", tmp_path / "state", expect=1)
     assert "modeldrop keygen" in done.stderr and not (tmp_path / "state").exists()

@@ -57,6 +57,16 @@ def test_task_reads_the_same_in_any_case(prepared):
     )
 
 
+def test_offset_of_zero_outranks_the_recipes(prepared):
+    recipe = 'labels = ["a", "b"]\nlabel_offset = -1'
+    assert prepared("r.toml", recipe, label_offset=0).labels == ["a", "b"]
+
+
+def test_scaling_for_pixels_of_0_to_1_is_refused(prepared):
+    with pytest.raises(Rejected, match="multiply by 255"):
+        prepared("l.txt", "a\nb", mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+
+
 def test_labels_move_only_by_the_offset_that_was_given(prepared):
     assert prepared("l.txt", "1 a\n2 b").labels == [None, "a", "b"]
     assert prepared("l.txt", "a\nb", label_offset=1).labels == [None, "a", "b"]

@@ -88,6 +88,13 @@ def test_timing_runs_on_noise_a_seed_or_a_job(start, tmp_path):
     [
         ({"requires": ["picture.blur"]}, None, "unsupported", "picture.blur"),
         ({"picture": {"resize": "crop"}}, None, "bad_recipe", "not shaped like a picture"),
+        (
+            {"label_offset": -1},
+            ["b", "c", "d"],
+            "bad_recipe",
+            "4 labels.*fit with --label-offset 0",
+        ),
+        ({}, list("abcdefghij"), "bad_recipe", "10 labels.*that they are this model's"),
         ({}, ["a", "b", "c"], "bad_recipe", "3 labels and the model has 4.*--label-offset 1"),
     ],
 )

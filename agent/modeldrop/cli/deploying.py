@@ -14,6 +14,7 @@ from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation,
 from modeldrop.cli.terminal import aligned, counted, emit_json, say, table, warn
 from modeldrop.fleet.client import Client
 from modeldrop.fleet.outcome import DeploymentError, Outcome
+from modeldrop.protocol.errors import Code
 from modeldrop.protocol.text import printable
 
 _AS_EXPECTED = ("done", "queued", "untouched")
@@ -111,7 +112,9 @@ def prune(
         )
     else:
         say("The broker shows no blobs.")
-    raise Exit(1 if any(result.skipped for result in results) else 0)
+    if skipped := next((result for result in results if result.skipped), None):
+        warn(printable(f"error ({Code.CONFLICT}): {skipped.model}: {skipped.skipped}"))
+        raise Exit(1)
 
 
 def deploy(
@@ -130,6 +133,9 @@ def deploy(
             outcome = method(client, *subjects, **options, on_progress=show)
         except DeploymentError as failure:
             outcome, error = failure.outcome, failure
+        except KeyboardInterrupt:
+            warn("Interrupted. What was published stays so: `modeldrop history` shows it.")
+            raise
     report(outcome, error, json)
 
 

@@ -50,7 +50,7 @@ def _rows(device: Device) -> Iterator[list[str]]:
     health, drift = device.health, device.drift
     degrees = health.temperature_c if health else None
     about = [device.name, device.state, _age(device.last_seen), _number(degrees, " C")]
-    names = sorted({*device.models, *drift})
+    names = sorted({*(n for n, m in device.models.items() if m.serving or m.update), *drift})
     for name in names:
         report, wish = device.models.get(name) or ModelStatus(), device.wanted.get(name)
         serving, load = report.serving, (health and health.models.get(name)) or ModelHealth()

@@ -1,12 +1,15 @@
 """What the models on a device share: its CPUs, its memory, and the turn to be timed."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from modeldrop.config.settings import Config
 from modeldrop.pool.activity import Activity
 from modeldrop.pool.machine import Machine, memory
 from modeldrop.pool.plans import Demand, Plan, allocate
+
+log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 16 << 20
 
@@ -15,6 +18,11 @@ class Host:
     def __init__(self, config: Config, device: str) -> None:
         self.config, self.device = config, device
         self.machine = Machine.detect(config.cpus)
+        for model, settings in config.model.items():
+            if settings.runtime not in (None, *self.machine.platform.runtimes):
+                log.warning(
+                    "%s is set to run on %s, which is not installed", model, settings.runtime
+                )
         secrets = (config.password_file, config.cert_key_file or config.cert_file)
         self.secrets = [str(path) for path in secrets if path]
         """Files that no worker may read."""

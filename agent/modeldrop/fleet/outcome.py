@@ -221,10 +221,16 @@ class Confirmation:
             return self._outcome("done", devices)
         if not out_of_time:
             return None
+        why = (
+            f"{done} of {len(devices)} device(s) have confirmed it. It stays published, and the "
+            "others take it when they can"
+            if devices
+            else f"no device of {self._deployment.target} has reported (`status` lists them). It "
+            "stays published for any that does; if the name is wrong, `withdraw` it"
+        )
         raise DeploymentError(
             Code.TIMEOUT,
-            f"after {waiting.timeout_s:g} s, {done} of {len(devices)} device(s) have confirmed it. "
-            "It stays published, and the others take it when they can",
+            f"after {waiting.timeout_s:g} s, {why}",
             self._outcome("unconfirmed", devices),
         )
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from modeldrop.compiler.inspection import Report, inspect
 from modeldrop.fleet.pieces import Cuttings
 from modeldrop.fleet.progress import Notice, Notify
-from modeldrop.fleet.recipes import prepare
+from modeldrop.fleet.recipes import Prepared, prepare
 from modeldrop.fleet.samples import Samples, make_samples
 from modeldrop.pool.machine import Machine
 from modeldrop.pool.worker import DEFAULT_LIMITS
@@ -101,6 +101,9 @@ async def pack(
             )
 
     made = await _samples(variants, loads, contents, here, notify)
+    if made and _wants_scaling(made.loaded, prepared):
+        text = "with no --mean and --std, this release takes tensors and refuses pictures"
+        notify(Notice("note", text))
     samples = tuple(
         Sample(
             name=sample.name,
@@ -125,6 +128,15 @@ async def pack(
     )
     digest = cuttings.add_blob(release.encode())
     return Packed(release, digest, cuttings, content, loads, made.loaded if made else None)
+
+
+def _wants_scaling(loaded: frames.Loaded, prepared: Prepared) -> bool:
+    """Whether it gives predictions from what looks like a picture, and cannot prepare one."""
+    recipe, (first, *others) = prepared.recipe, loaded["inputs"] or [{"shape": ()}]
+    if others or len(shape := first["shape"]) != 4 or first["datatype"] == "UINT8":
+        return False
+    unscaled = "mean" not in recipe.get("picture", {}) and "raw" not in recipe
+    return bool(prepared.labels or "task" in recipe) and unscaled and 3 in (shape[1], shape[3])
 
 
 def default_version(content: str) -> str:

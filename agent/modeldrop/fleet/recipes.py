@@ -60,10 +60,10 @@ def prepare(
         raise _bad("in the recipe, labels must be a file's name or a list of names")
     else:
         names = _embedded_labels(embedded, document, notes)
-    if offset := label_offset or offset:
+    if offset := offset if label_offset is None else label_offset:
         if names is None:
             raise _bad("--label-offset needs labels: give --labels")
-        names = shift_labels(names, offset)
+        names, document["label_offset"] = shift_labels(names, offset), offset
 
     _add_scaling(document, mean, std, embedded, notes)
     if names or "task" in document:
@@ -71,7 +71,11 @@ def prepare(
             document.setdefault("classes", embedded.classes)
         if embedded.activation and document.get("task", "classification") == "classification":
             document.setdefault("activation", embedded.activation)
-    read_recipe(document, strict=True)
+    picture = read_recipe(document, strict=True).picture
+    if picture and picture.mean and picture.std and 0 < max(picture.mean) < 1 > max(picture.std):
+        raise _bad(
+            "mean and std are for pixels of 0 to 255, and these look like 0 to 1: multiply by 255"
+        )
     return Prepared({"format": 1} | document if document else {}, names, notes)
 
 

@@ -36,6 +36,7 @@ class Result:
 
 def encode(job: Input, parameters: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
     """The payload, and the user properties for parameters that it has no room for."""
+    parameters = {k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()}
     if isinstance(job, Mapping):
         return _named(job, parameters), {}
     if isinstance(job, np.ndarray):

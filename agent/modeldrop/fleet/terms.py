@@ -64,7 +64,10 @@ def read_options(
     if unknown := options.keys() - ReleaseOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     mean, std, mirror = options.get("mean"), options.get("std"), options.get("mirror")
-    samples = (s if isinstance(s, tuple) else (s, None) for s in options.get("samples", ()))
+    given = options.get("samples", ())
+    if isinstance(given, str):
+        raise Rejected(Code.BAD_INPUT, f"samples is a list: [{given!r}]")
+    samples = (s if isinstance(s, tuple) else (s, None) for s in given)
     contents = Contents(
         [Path(path) for path in models],
         options.get("version"),

@@ -105,6 +105,8 @@ class Recipe:
     signature: str | None = None
     output: str | None = None
     classes: int | None = None
+    label_offset: int = 0
+    """How far `push` has shifted the labels. It only explains a count that does not fit."""
     activation: Literal["softmax", "sigmoid", "none"] | None = None
     top_k: int | None = None
     threshold: float | None = None
@@ -189,6 +191,6 @@ def _nearest(key: str) -> str:
     from difflib import SequenceMatcher  # Only `push` gets here.
 
     return max(
-        [*_keys(Recipe), "labels", "label_offset"],
+        [*_keys(Recipe), "labels"],
         key=lambda known: SequenceMatcher(None, key, known.rpartition(".")[2]).ratio(),
     )

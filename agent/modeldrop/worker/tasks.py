@@ -15,6 +15,7 @@ from modeldrop.worker.tensors import bad_input, dequantize, described, smallest
 
 Prediction = dict[str, Any]
 Labels = Sequence[str | None] | None
+_LIKELY_OFFSET = 3
 
 
 def misfit(message: str) -> Rejected:
@@ -60,15 +61,19 @@ class Task(ABC):
     def check_labels(self, classes: int | None) -> None:
         if self.labels is None or classes is None or len(self.labels) == classes:
             return
-        surplus = len(self.labels) - classes
-        if surplus > 0:
-            cure = f"if the first {surplus} name no class, use --label-offset {-surplus}"
+        offset = self.recipe.label_offset
+        given = len(self.labels) - offset
+        fitting = classes - given
+        if not fitting:
+            cure = f"they fit with --label-offset 0, not {offset}"
+        elif abs(fitting) > _LIKELY_OFFSET:
+            cure = "check that they are this model's. --label-offset only shifts them"
         else:
-            cure = f"if the first label names class {-surplus}, use --label-offset {-surplus}"
-        raise misfit(
-            f"there are {len(self.labels)} labels and the model has {classes} classes: {cure}; "
-            "otherwise mend the label file"
-        )
+            case = f"the first names class {fitting}"
+            if fitting < 0:
+                case = f"class 0 is label number {1 - fitting}"
+            cure = f"if {case}, use --label-offset {fitting}; otherwise mend the label file"
+        raise misfit(f"there are {given} labels and the model has {classes} classes: {cure}")
 
     def prediction(self, index: int, score: float) -> Prediction:
         label = self.labels[index] if self.labels and 0 <= index < len(self.labels) else None
