@@ -13,9 +13,10 @@ from paho.mqtt.properties import Properties
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol import topics
 from modeldrop.transport import packets
-from modeldrop.transport.dialling import Control, Identity
+from modeldrop.transport.dialling import Identity
 from modeldrop.transport.link import Link
 
+CONNACK = b"\x20\x03\0\0\0"
 names = st.text("aZ7._-", min_size=1, max_size=64).filter(topics.is_name)
 targets = st.just("all") | names.map(topics.device_target) | names.map(topics.group_target)
 words = st.text("aZ7 /$é猫😀", max_size=9)
@@ -75,10 +76,15 @@ def received(stream, chunk_bytes):
     async def receive():
         with socket.create_server(("127.0.0.1", 0)) as server:
             endpoint = Endpoint.parse(f"mqtt://127.0.0.1:{server.getsockname()[1]}")
-            listener, control = Listener(), Control(Config(), Identity(endpoint, "c"), True)
-            link = Link(control, control.dial(), True, listener)
+            listener = Listener()
+            opening = asyncio.create_task(
+                Link.open(Config(), Identity(endpoint, "c"), True, listener)
+            )
+            await asyncio.sleep(0)
             with server.accept()[0] as broker, contextlib.suppress(OSError):
                 broker.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                broker.sendall(CONNACK)
+                link = await opening
                 link.start()
                 for at in range(0, len(stream), chunk_bytes):
                     broker.sendall(stream[at : at + chunk_bytes])
