@@ -1,9 +1,16 @@
+import signal
+
 import pytest
 
 from rigs import models
 from rigs.broker import Mosquitto
 from rigs.corpus import require_corpus
 from rigs.fleet import Fleet
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

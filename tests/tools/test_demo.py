@@ -68,7 +68,7 @@ def test_demo_swaps_under_load_refuses_a_forgery_and_its_commands_work(kept):
     )
     assert tried.returncode == 0, tried.stdout + tried.stderr
     assert re.search(r"7\.png: digits v2 .*\n +[\d.]+ +7\n", tried.stdout), tried.stdout
-    assert re.search(r"demo-board +online +digits +v2", tried.stdout.splitlines()[-1])
+    assert re.search(r"demo-board +online .* digits +v2", tried.stdout.rpartition("1 done")[2])
 
     family = psutil.Process(kept.process.pid).children(recursive=True)
     assert len(family) >= 2

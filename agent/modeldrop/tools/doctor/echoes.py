@@ -91,6 +91,8 @@ class Echoes:
         prober, began, last = self._prober, time.monotonic(), secrets.token_bytes(8)
         back: list[bytes] = []
         prober.on_message = lambda message: back.append(message.payload)
+        # This opens a batch. Sent apart, the second could carry the first echo's acknowledgement.
+        prober.link.write(b"")
         prober.session.publish(self._topic, b"-", qos=0)
         prober.session.publish(self._topic, last, qos=0)
         if not await prober.until(lambda: last in back, prober.patience_s):
