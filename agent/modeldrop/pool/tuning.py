@@ -81,11 +81,11 @@ class Tuner:
             for variant in hopeful:
                 if Plan(variant, threads, workers) not in findings.timings:
                     await self._time(Plan(variant, threads, workers), findings)
-        # Where rival variants are close, one noisy moment should not decide.
+        # Where rival plans are close, one noisy moment should not decide.
         for cpus in {plan.cpus for plan in findings.timings}:
             rivals = {p: t.jobs_per_s for p, t in findings.timings.items() if p.cpus == cpus}
             close = [plan for plan, rate in rivals.items() if rate * _CLOSE > max(rivals.values())]
-            if len({plan.variant for plan in close}) > 1:
+            if len(close) > 1:
                 for plan in close:
                     await self._time(plan, findings)
 

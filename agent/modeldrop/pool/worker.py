@@ -109,7 +109,9 @@ class Worker(asyncio.BufferedProtocol):
         head = frames.head(kind, meta, len(body))
         if len(self.pending) == 1:
             self._watch(timeout_s)
-            self._transport.write(head + body)
+            # A large copy costs more in page faults than a second system call does.
+            for part in (head, memoryview(body)) if len(body) > _SOCKET_BYTES else (head + body,):
+                self._transport.write(part)
             return
         # It has work in hand, so these can share a system call with those that follow.
         if not self._unsent:

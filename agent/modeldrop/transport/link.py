@@ -163,8 +163,12 @@ class Link:
     def flush(self) -> None:
         while (self._sending or self._queued) and not self.closed.done():
             if not self._sending:
-                self._sending = memoryview(b"".join(self._queued))
-                self._queued.clear()
+                # A large payload goes by itself: copying it would cost more than a system call.
+                queued = self._queued
+                large = (n for n, data in enumerate(queued) if len(data) > _BUFFER_BYTES)
+                count = next(large, len(queued)) or 1
+                self._sending = memoryview(b"".join(queued[:count]))
+                del queued[:count]
             try:
                 # After a short write, TLS and WebSockets must be offered the same bytes again.
                 sent = self._stream.send(

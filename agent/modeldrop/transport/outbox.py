@@ -11,6 +11,8 @@ from modeldrop.transport.link import Link
 from modeldrop.transport.pace import Pace
 
 Done = Callable[[ModeldropError | None], None]
+_SMALL_BYTES = 32 * 1024
+"""Copying this much costs less than a system call."""
 _REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
 
 
@@ -75,8 +77,12 @@ class Outbox:
         size, limit = len(head) + len(payload), min(link.max_packet_bytes, self._max_packet_bytes)
         if size > limit:
             return Rejected(Code.TOO_LARGE, f"it has {size} bytes and the broker takes {limit}")
-        # With nothing else in flight, no other message is likely to join this one.
-        link.write(head + payload, at_once=not self.in_flight)
+        if size > _SMALL_BYTES:
+            link.write(head)
+            link.write(payload)
+        else:
+            # With nothing else in flight, no other message is likely to join this one.
+            link.write(head + payload, at_once=not self.in_flight)
         return None
 
     def answered(self, packet_id: int, reason: int) -> None:
