@@ -58,6 +58,7 @@ class Daemon:
         self.host = Host(config, device)
         self.host.on_replan = self._replan
         self.intake = Intake(config, device, self._routes)
+        self.host.groups_left = self.intake.settled
         identity = Identity(
             Endpoint.parse(config.update_broker or config.broker),
             client_id(config, device, "updates"),

@@ -84,6 +84,10 @@ class Intake:
         self.own.hold_acks()
         self.share(())
         self._passing.unsubscribe(stream.topic for stream in self._config.streams)
+        await self.settled()
+
+    async def settled(self) -> None:
+        """Wait until the broker knows which shared jobs we take."""
         if self._passing.link:
             await self._passing.settled()
 

@@ -182,10 +182,23 @@ class Service:
         await self._tuning.clear()
         self.host.release(self.model)
         if self.route.pool:
+            await self._finish_group_jobs()
             self._switch(None)
         absent = f"{self.host.device} serves no model named {self.model} at present"
         self.route.close(Rejected(Code.UNKNOWN_MODEL, absent))
         self._on_change()
+
+    async def _finish_group_jobs(self) -> None:
+        """Their senders asked a group that still serves the model, so they are owed a result."""
+        if not self.host.config.groups:
+            return
+        self._on_change()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.host.config.limits.drain_timeout_s):
+                await self.host.groups_left()
+                last = self.route.jobs + self.route.unanswered
+                while self.route.unanswered and self.route.jobs < last:
+                    await asyncio.sleep(0.01)
 
     async def _open(self, installed: Installed) -> bool:
         """Verify a release's files. A damaged release gives way, and so is fetched again."""
