@@ -12,7 +12,7 @@ from rich.text import Text
 from typer import Exit, Option
 
 from modeldrop.cli import terminal
-from modeldrop.cli.options import Broker, Json, grouped
+from modeldrop.cli.options import Broker, Device, Groups, Json, Trust, grouped
 from modeldrop.config.identity import identify
 from modeldrop.config.loading import load_config
 from modeldrop.protocol.errors import Code, Rejected
@@ -20,13 +20,6 @@ from modeldrop.protocol.text import printable
 from modeldrop.tools import installation
 from modeldrop.tools.doctor.findings import Finding
 
-Trust = Annotated[
-    list[Path] | None, Option(metavar="KEY.pub", help="Take models that this key signed.")
-]
-Device = Annotated[
-    str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
-]
-Groups = Annotated[list[str] | None, Option(metavar="G", help="Join this group.")]
 _STYLES = {"ok": "green", "unproved": "cyan", "warning": "yellow", "failed": "bold red"}
 
 

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from modeldrop.fleet.client import Client
 
 Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
+Trust = Annotated[
+    list[Path] | None, Option(metavar="KEY.pub", help="Take models that this key signed.")
+]
+Device = Annotated[
+    str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
+]
+Groups = Annotated[list[str] | None, Option(metavar="G", help="Join this group.")]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

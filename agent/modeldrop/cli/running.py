@@ -5,19 +5,15 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from modeldrop.cli.options import Broker, grouped
+from modeldrop.cli.options import Broker, Device, Groups, Trust, grouped
 
 
 @grouped
 def run(
     *,
-    trust: Annotated[
-        list[Path] | None, Option(metavar="KEY.pub", help="Take models that this key signed.")
-    ] = None,
-    device: Annotated[
-        str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
-    ] = None,
-    group: Annotated[list[str] | None, Option(metavar="G", help="Join this group.")] = None,
+    trust: Trust = None,
+    device: Device = None,
+    group: Groups = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For models. [default: ~/.local/state/modeldrop]")
     ] = None,

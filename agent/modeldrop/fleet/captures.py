@@ -13,18 +13,12 @@ from modeldrop.config.settings import Config
 from modeldrop.fleet.connection import connect
 from modeldrop.protocol.topics import Address, check_name, is_name
 from modeldrop.transport.packets import Message
+from modeldrop.worker import npy
+from modeldrop.worker.pictures import picture_format
+from modeldrop.worker.sound import is_wav
 
 INDEX = "index.jsonl"
-_SUFFIXES = {
-    b"\xff\xd8\xff": "jpg",
-    b"\x89PNG": "png",
-    b"BM": "bmp",
-    b"\x93NUMPY": "npy",
-    b"PK\x03\x04": "npz",
-    b"{": "json",
-    b"[": "json",
-}
-_RIFF_SUFFIXES = {b"WEBP": "webp", b"WAVE": "wav"}
+_SUFFIXES = {npy.MAGIC: "npy", b"PK\x03\x04": "npz", b"{": "json", b"[": "json"}
 
 
 async def save_captures(
@@ -71,8 +65,10 @@ def _save(folder: Path, address: Address, message: Message) -> dict[str, Any] | 
 
 
 def _suffix(data: bytes) -> str:
-    if data.startswith(b"RIFF"):
-        return _RIFF_SUFFIXES.get(data[8:12], "bin")
+    if kind := picture_format(data):
+        return "jpg" if kind == "JPEG" else kind.lower()
+    if is_wav(data):
+        return "wav"
     return next((suffix for magic, suffix in _SUFFIXES.items() if data.startswith(magic)), "bin")
 
 

@@ -79,10 +79,9 @@ def _check_no_halt_is_meant(work: Desk, own: steps.Steps, current: Deployment) -
             Code.CONFLICT,
             f"the rollout of version {halt.version} has halted, and is rolled back. {further}",
         )
-    claims = work.claims()
     addressed = {device.name for device in work.view.addressed(work.target)}
-    for target in {c.deployment.rollout.target for c in claims.values() if c.deployment.rollout}:
-        if addressed & steps.Steps.among(claims, target).forward.keys():
+    for target, other in steps.Steps.by_target(work.claims()).items():
+        if addressed & other.forward.keys():
             raise Rejected(
                 Code.CONFLICT,
                 f"a rollout to {target} is unfinished: `{rollback_command(work.model, target)}` "

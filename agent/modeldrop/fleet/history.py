@@ -71,10 +71,7 @@ def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[En
 
 
 def _rollouts(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    newest = sightings(view, model)
-    plans = (seen.deployment.rollout for seen in newest.values() if seen.deployment.is_step)
-    for target in {plan.target for plan in plans if plan}:
-        steps = Steps.among(newest, target)
+    for target, steps in Steps.by_target(sightings(view, model)).items():
         if d := next(iter((steps.back or steps.forward).values()), None):
             halt = steps.halt()
             version, release = (halt.version, halt.release) if halt else (d.version, d.release)

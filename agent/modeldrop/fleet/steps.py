@@ -56,6 +56,12 @@ class Steps:
                 side[step.target.removeprefix("devices/")] = step
         return steps
 
+    @classmethod
+    def by_target(cls, newest: Mapping[str, Ranked]) -> dict[str, Self]:
+        """The newest rollout to each target that has had one."""
+        plans = (claim.deployment.rollout for claim in newest.values() if claim.deployment.is_step)
+        return {t: cls.among(newest, t) for t in sorted({plan.target for plan in plans if plan})}
+
     def any_forward(self) -> Deployment | None:
         return next(iter(self.forward.values()), None)
 

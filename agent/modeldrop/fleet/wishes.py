@@ -57,9 +57,7 @@ def sightings(view: View, model: str) -> dict[str, Sighting]:
 
 
 def rollouts(view: View, newest: Mapping[str, Sighting]) -> Iterator[Rollout]:
-    plans = (seen.deployment.rollout for seen in newest.values() if seen.deployment.is_step)
-    for target in sorted({plan.target for plan in plans if plan}):
-        steps = Steps.among(newest, target)
+    for target, steps in Steps.by_target(newest).items():
         every = steps.forward | steps.back
         if not every:
             continue
