@@ -1,16 +1,30 @@
+import json
 import signal
 
 import pytest
+from hypothesis import HealthCheck, settings
 
+from modeldrop.config.keys import generate_key
 from rigs import models
 from rigs.broker import Mosquitto
+from rigs.certificates import Authority
 from rigs.corpus import require_corpus
 from rigs.fleet import Fleet
+from rigs.worker import RunningWorker, load_of
 
 
-def pytest_configure():
+def pytest_configure(config):
     # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        max_examples=10_000 if config.getoption("full") else 100,
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -54,3 +68,46 @@ def affine(tmp_path):
     return lambda scale, **options: models.affine(
         tmp_path / f"x{scale}.tflite", scale, 0, **options
     )
+
+
+@pytest.fixture
+def system(tmp_path):
+    """system({"sys/...": "text"}) is the root of a board that has just those files."""
+    roots = (tmp_path / f"root{number}" for number in range(100))
+
+    def make(files):
+        root = next(roots)
+        root.mkdir()
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        return root
+
+    return make
+
+
+@pytest.fixture
+def authority(tmp_path):
+    return Authority(tmp_path / "authority")
+
+
+@pytest.fixture
+def public_key(tmp_path):
+    generate_key(tmp_path / "signer")
+    return tmp_path / "signer.pub"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a worker on a model, with a recipe, a list of labels, and limits as keywords."""
+    workers = []
+
+    def start(model, recipe=None, labels=None, **limits):
+        path = tmp_path / f"labels-{len(workers)}.json"
+        path.write_text(json.dumps(labels))
+        workers.append(RunningWorker(load_of(model, recipe, labels and path, **limits)))
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.close()

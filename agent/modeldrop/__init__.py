@@ -8,12 +8,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from modeldrop.fleet.broker.snapshot import Snapshot
+    from modeldrop.fleet.broker.view import Device
     from modeldrop.fleet.client import Client
-    from modeldrop.fleet.outcome import DeploymentError, Outcome
+    from modeldrop.fleet.deploy.confirm import DeploymentError, Outcome
+    from modeldrop.fleet.inference.codec import Result
     from modeldrop.fleet.progress import Notice
-    from modeldrop.fleet.requests import Result
-    from modeldrop.fleet.view import Device
-    from modeldrop.fleet.wishes import Snapshot
     from modeldrop.protocol.errors import ModeldropError, Rejected, Unavailable
 
 __version__ = "0.1.0"
@@ -31,14 +31,14 @@ __all__ = [
 ]
 _HOMES = {
     "Client": "fleet.client",
-    "DeploymentError": "fleet.outcome",
-    "Device": "fleet.view",
+    "DeploymentError": "fleet.deploy.confirm",
+    "Device": "fleet.broker.view",
     "ModeldropError": "protocol.errors",
     "Notice": "fleet.progress",
-    "Outcome": "fleet.outcome",
+    "Outcome": "fleet.deploy.confirm",
     "Rejected": "protocol.errors",
-    "Result": "fleet.requests",
-    "Snapshot": "fleet.wishes",
+    "Result": "fleet.inference.codec",
+    "Snapshot": "fleet.broker.snapshot",
     "Unavailable": "protocol.errors",
 }
 

@@ -13,13 +13,13 @@ HAS_MLSERVER = sys.version_info < (3, 13)
 """MLServer refuses a later one."""
 _COMMANDS = {
     "tflite": "tflite_environment",
-    "mlserver": "unpinned_environment .venv-mlserver -r scripts/mlserver.txt",
+    "mlserver": "unpinned_environment .venv-mlserver -r scripts/requirements/mlserver.txt",
 }
 
 
 @functools.cache
 def python_for(rival: str) -> Path:
-    program = f"set -e; source ./environment.sh; {_COMMANDS[rival]}"
+    program = f"set -e; source lib/environment.sh; {_COMMANDS[rival]}"
     if subprocess.run(["bash", "-c", program], cwd=SCRIPTS).returncode:
         raise SystemExit(f"cannot make the environment for {rival}")
     return SCRIPTS.parent / f".venv-{rival}" / "bin" / "python"

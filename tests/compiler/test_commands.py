@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from modeldrop.cli import compiling
+from modeldrop.cli import compile as compiling
 from rigs import models
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modeldrop import Client, ModeldropError, Rejected, Unavailable
-from modeldrop.protocol.probe import PROBE_PAYLOAD
+from modeldrop.protocol.topics import PROBE_PAYLOAD
 from rigs.fleet import COMMAND, clean_environment
 from rigs.link import PoorLink
 from rigs.operating import retained

@@ -6,8 +6,8 @@ import json
 import time
 
 from modeldrop.config.keys import load_private_key
-from modeldrop.fleet.pieces import Cuttings
-from modeldrop.fleet.samples import make_samples
+from modeldrop.fleet.release.chunking import Cuttings
+from modeldrop.fleet.release.samples import make_samples
 from modeldrop.protocol.deployment import Deployment, Gates
 from modeldrop.protocol.release import Release, Sample, Variant
 from modeldrop.protocol.signing import peek, sign

@@ -20,7 +20,7 @@ from modeldrop.config.loading import load_config
 from modeldrop.device.daemon import Daemon
 from modeldrop.pool import pool
 from modeldrop.pool.machine import Machine
-from modeldrop.pool.worker import Reply
+from modeldrop.pool.process import Reply
 from modeldrop.protocol.errors import Code, Rejected
 
 _DAEMONS = {}

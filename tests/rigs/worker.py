@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from modeldrop.pool.worker import DEFAULT_LIMITS, Worker
+from modeldrop.pool.process import DEFAULT_LIMITS, Worker
 from modeldrop.protocol.errors import Rejected, error_for
 from modeldrop.runtimes.base import DTYPES, datatype_of
-from modeldrop.worker.frames import Check, Failure, JobInfo, Kind, Load, ResultInfo
+from modeldrop.worker.ipc import Check, Failure, JobInfo, Kind, Load, ResultInfo
 
 PYTHON = os.environ.get("TEST_WORKER_PYTHON", sys.executable)
 

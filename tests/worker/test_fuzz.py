@@ -10,10 +10,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from modeldrop.fleet.recipes import prepare
+from modeldrop.fleet.release.recipe import prepare
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.recipe import read_recipe
-from modeldrop.worker.frames import Failure
+from modeldrop.worker.ipc import Failure
 from rigs import models
 from rigs.pictures import quadrants, saved
 from rigs.worker import encode, request

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from modeldrop.protocol.errors import Rejected, Unavailable
-from modeldrop.worker.frames import SEED_PREFIX, JobInfo, Kind
+from modeldrop.worker.ipc import SEED_PREFIX, JobInfo, Kind
 from rigs import models
 from rigs.worker import request
 

@@ -50,7 +50,7 @@ def bench(
     """Time runtimes, threads and workers here, as a device would, and show which it would take."""
     if exhaustive and seconds is not None:
         raise BadParameter("--exhaustive takes as long as it needs", param_hint="--seconds")
-    from modeldrop.fleet.packing import Contents
+    from modeldrop.fleet.release.build import Contents
     from modeldrop.pool.machine import Machine
     from modeldrop.tools.bench import race
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from modeldrop.cli.options import Broker, Json, grouped
 from modeldrop.cli.terminal import emit_json, say, warn
-from modeldrop.fleet.captures import save_captures
+from modeldrop.fleet.inference.captures import save_captures
 from modeldrop.protocol.text import printable
 
 

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from modeldrop.cli.options import Broker, grouped
+from modeldrop.cli.status import until_stopped
 from modeldrop.cli.terminal import say, warn
-from modeldrop.cli.watching import until_stopped
 
 
 @grouped

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from modeldrop.cli.terminal import aligned, counted
-from modeldrop.fleet.view import Device
-from modeldrop.fleet.wishes import Snapshot
+from modeldrop.fleet.broker.snapshot import Snapshot
+from modeldrop.fleet.broker.view import Device
 from modeldrop.protocol.status import ModelHealth, ModelStatus, Serving, Update
 from modeldrop.protocol.text import printable
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import BadParameter, Exit, Option
 
-from modeldrop.cli.deploying import Model, Models, deploy
+from modeldrop.cli.deploy import Model, Models, deploy
 from modeldrop.cli.options import Broker, Group, Json, Signing, To, grouped
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import warn
 from modeldrop.fleet.client import Client
-from modeldrop.fleet.waves import parse
+from modeldrop.fleet.rollout.waves import parse
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.topics import ALL, group_target
 

@@ -60,7 +60,7 @@ def _interface(model: Path, report: Report) -> Interface:
         assert report.description
         signature = report.description.signatures[0]
     if report.runtime == "litert":
-        from modeldrop.compiler.tflite_file import tensor_names
+        from modeldrop.compiler.formats.litert import tensor_names
 
         return Interface(signature, *tensor_names(model.read_bytes()))
     return Interface(

@@ -4,7 +4,7 @@ import mmap
 import struct
 from pathlib import Path
 
-from modeldrop.compiler import mnn_file, onnx_file
+from modeldrop.compiler.formats import mnn, onnx
 from modeldrop.compiler.report import Report
 from modeldrop.protocol.errors import Code, Rejected
 
@@ -34,24 +34,24 @@ def inspect(path: Path) -> Report:
 def _read(path: Path, data: mmap.mmap) -> Report:
     head = data[:64]
     if head[4:8] == b"TFL3":
-        from modeldrop.compiler import tflite_file
+        from modeldrop.compiler.formats import litert
 
         try:
-            return tflite_file.read(path, data)
+            return litert.read(path, data)
         except (struct.error, IndexError):
             raise Rejected(
                 Code.BAD_MODEL, f"{path} is a TFLite model that is cut short or damaged"
             ) from None
     if head.startswith(b"\x7fELF"):
         return _library(path)
-    if onnx_file.MARK.match(head):
-        return onnx_file.read(path)
+    if onnx.MARK.match(head):
+        return onnx.read(path)
     for mark, advice in _MISTAKES.items():
         if head.startswith(mark):
             raise Rejected(Code.BAD_MODEL, f"{path} {advice}")
     # MNN files carry no mark: it is one if it reads as one.
     try:
-        return mnn_file.read(path, data)
+        return mnn.read(path, data)
     except (struct.error, IndexError):
         raise Rejected(
             Code.BAD_MODEL,
@@ -60,7 +60,7 @@ def _read(path: Path, data: mmap.mmap) -> Report:
 
 
 def _library(path: Path) -> Report:
-    from modeldrop.compiler.tvm import library
+    from modeldrop.compiler.formats import tvm as library
 
     try:
         found = library.read(path)

@@ -9,23 +9,23 @@ from pathlib import Path
 
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config, Endpoint
-from modeldrop.device.extras import Captures, Labels
-from modeldrop.device.homeassistant import HomeAssistant
-from modeldrop.device.host import Host
-from modeldrop.device.intake import Intake, client_id
-from modeldrop.device.keeper import Keeper
-from modeldrop.device.presence import Presence
-from modeldrop.device.reports import Events, Retained
-from modeldrop.device.route import Route
-from modeldrop.device.store import Store
+from modeldrop.device.jobs.mqtt_source import Intake, client_id
+from modeldrop.device.jobs.queue import Route
+from modeldrop.device.jobs.sinks import Captures, Labels
+from modeldrop.device.model.controller import Keeper
+from modeldrop.device.resources import Host
+from modeldrop.device.storage.store import Store
+from modeldrop.device.telemetry.events import Events, Retained
+from modeldrop.device.telemetry.homeassistant import HomeAssistant
+from modeldrop.device.telemetry.status import Presence
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import MAX_ENVELOPE_BYTES, TrustedKeys, verify
 from modeldrop.protocol.topics import Topics, is_name, targets_of
 from modeldrop.transport.blobs import Blobs
-from modeldrop.transport.dialling import Identity
-from modeldrop.transport.packets import Message
-from modeldrop.transport.session import Session
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.session import Session
 
 log = logging.getLogger(__name__)
 

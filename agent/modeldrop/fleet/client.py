@@ -8,24 +8,33 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from modeldrop.config.loading import load_config
-from modeldrop.fleet import audit, deploying, promoting, requests, staging
-from modeldrop.fleet import waves as wave_rules
-from modeldrop.fleet.asking import Asker
-from modeldrop.fleet.background import Background
-from modeldrop.fleet.connection import connect
-from modeldrop.fleet.desk import Desk, check_target, desk
-from modeldrop.fleet.forgetting import forget
-from modeldrop.fleet.history import Entry, history
-from modeldrop.fleet.outcome import Outcome, Until, Waiting
-from modeldrop.fleet.packing import Contents
+from modeldrop.fleet.admin import audit
+from modeldrop.fleet.admin.forget import forget
+from modeldrop.fleet.admin.history import Entry, history
+from modeldrop.fleet.admin.prune import Pruned, prune
+from modeldrop.fleet.broker.connection import connect
+from modeldrop.fleet.broker.snapshot import Snapshot, snapshot
+from modeldrop.fleet.broker.view import Device, watch
+from modeldrop.fleet.deploy import commands, preflight
+from modeldrop.fleet.deploy import promote as promoting
+from modeldrop.fleet.deploy.confirm import Outcome, Until, Waiting
+from modeldrop.fleet.deploy.context import Desk, check_target, desk
+from modeldrop.fleet.deploy.options import (
+    ReleaseOptions,
+    StrPath,
+    checked,
+    optional_path,
+    read_options,
+)
+from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.fleet.inference import codec
+from modeldrop.fleet.inference.codec import Input, Result
+from modeldrop.fleet.inference.requester import Asker
 from modeldrop.fleet.progress import Notice, Notify, ignore
-from modeldrop.fleet.pruning import Pruned, prune
-from modeldrop.fleet.requests import Input, Result
-from modeldrop.fleet.rollout import Order, roll_out
-from modeldrop.fleet.signer import Signer
-from modeldrop.fleet.terms import ReleaseOptions, StrPath, checked, optional_path, read_options
-from modeldrop.fleet.view import Device, watch
-from modeldrop.fleet.wishes import Snapshot, snapshot
+from modeldrop.fleet.release.build import Contents
+from modeldrop.fleet.rollout import waves as wave_rules
+from modeldrop.fleet.rollout.run import Order, roll_out
+from modeldrop.fleet.sync_bridge import Background
 from modeldrop.protocol.deployment import RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.topics import check_name, device_target, group_target
@@ -98,7 +107,7 @@ class Client:
         else:
             raise Rejected(Code.BAD_INPUT, "name either a device or a group")
         check_name(model, "model")
-        payload, user = requests.encode(job, parameters or {})
+        payload, user = codec.encode(job, parameters or {})
         return self._background.start(self._ask(target, model, payload, user, timeout))
 
     def push(
@@ -125,7 +134,7 @@ class Client:
         """
         contents, terms = read_options((model, *variants), options, pin=pin)
         waiting = Waiting(wait, timeout, min_devices)
-        name, act = _named(contents, options, lambda w: deploying.push(w, contents, terms, waiting))
+        name, act = _named(contents, options, lambda w: commands.push(w, contents, terms, waiting))
         return self._deploy(name, to, key, passphrase, on_progress, act)
 
     def rollout(
@@ -217,7 +226,7 @@ class Client:
             key,
             passphrase,
             on_progress,
-            lambda w: deploying.rollback(w, version, pin, waiting),
+            lambda w: commands.rollback(w, version, pin, waiting),
         )
 
     def remove(
@@ -236,7 +245,7 @@ class Client:
         """Take a model off the target's devices."""
         waiting = Waiting(wait, timeout, min_devices)
         return self._deploy(
-            name, to, key, passphrase, on_progress, lambda w: deploying.remove(w, pin, waiting)
+            name, to, key, passphrase, on_progress, lambda w: commands.remove(w, pin, waiting)
         )
 
     def withdraw(
@@ -254,7 +263,7 @@ class Client:
         """Drop the target's own claim or pin, so that its devices follow their other targets."""
         waiting = Waiting(wait, timeout, min_devices)
         return self._deploy(
-            name, to, key, passphrase, on_progress, lambda w: deploying.withdraw(w, waiting)
+            name, to, key, passphrase, on_progress, lambda w: commands.withdraw(w, waiting)
         )
 
     def status(self) -> dict[str, Device]:
@@ -337,7 +346,7 @@ class Client:
                 self._asker = Asker(connection)
                 self._resources.enter_context(connection.handling(self._asker.absorb))
         answer = await self._asker.ask(target, model, payload, user, timeout_s)
-        return requests.decode(answer.payload, answer.user or {})
+        return codec.decode(answer.payload, answer.user or {})
 
 
 def _named(
@@ -348,10 +357,10 @@ def _named(
         return name, act
 
     async def carefully(work: Desk) -> Outcome:
-        staging.check_name_is_meant(work)
+        preflight.check_name_is_meant(work)
         return await act(work)
 
-    return staging.default_name(contents), carefully
+    return preflight.default_name(contents), carefully
 
 
 def _plan(

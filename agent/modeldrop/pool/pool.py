@@ -4,21 +4,21 @@ import asyncio
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from modeldrop.pool.allocation import Plan
 from modeldrop.pool.machine import read_numbers
-from modeldrop.pool.plans import Plan
-from modeldrop.pool.worker import Worker
-from modeldrop.worker import frames
-from modeldrop.worker.frames import Failure
+from modeldrop.pool.process import Worker
+from modeldrop.worker import ipc
+from modeldrop.worker.ipc import Failure
 
 
 class Pool:
     """Always `stop` or `retire` it."""
 
-    loaded: frames.Loaded
+    loaded: ipc.Loaded
 
     def __init__(
         self,
-        load: frames.Load,
+        load: ipc.Load,
         plan: Plan,
         *,
         cpus: Collection[int] = (),

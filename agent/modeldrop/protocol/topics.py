@@ -10,6 +10,8 @@ ALL = "all"
 MAX_TAIL_LEVELS = 3
 PROBE = "_probe"
 """Stands where a model's name would, and is not a valid one."""
+PROBE_PAYLOAD = b'{"probe": "modeldrop doctor"}'
+"""What `doctor` sends to learn whether it may write a topic. Readers of that topic ignore it."""
 
 _NAME = re.compile(NAME_PATTERN)
 # Wildcards, and the characters for which a broker may close the connection.

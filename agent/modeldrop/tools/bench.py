@@ -4,18 +4,18 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from modeldrop.fleet.packing import Contents, Packed, pack
 from modeldrop.fleet.progress import Notify
+from modeldrop.fleet.release.build import Contents, Packed, pack
+from modeldrop.pool.allocation import Demand, Plan
+from modeldrop.pool.benchmark import Tuner
 from modeldrop.pool.machine import Machine
-from modeldrop.pool.plans import Demand, Plan
-from modeldrop.pool.tuning import Tuner
-from modeldrop.pool.worker import Worker
+from modeldrop.pool.process import Worker
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.release import File
 from modeldrop.protocol.status import Timing
-from modeldrop.worker import frames
-from modeldrop.worker.frames import Kind
+from modeldrop.worker import ipc
+from modeldrop.worker.ipc import Kind
 
 _CHECK_TIMEOUT_S = 120.0
 _SWEEP_BUDGET_S = 3600.0
@@ -69,7 +69,7 @@ async def race(
     return Race(timings, choice, dropped, findings.peaceful)
 
 
-def _checks(packed: Packed, scratch: Path) -> list[frames.Check]:
+def _checks(packed: Packed, scratch: Path) -> list[ipc.Check]:
     def path(file: File) -> str:
         source = packed.cuttings.whole[file.sha256]
         if isinstance(source, Path):
@@ -78,7 +78,7 @@ def _checks(packed: Packed, scratch: Path) -> list[frames.Check]:
         return str(scratch / file.sha256)
 
     return [
-        frames.Check(
+        ipc.Check(
             sample=path(sample.job),
             label=sample.label,
             reference=path(sample.reference) if sample.reference else None,
@@ -89,8 +89,8 @@ def _checks(packed: Packed, scratch: Path) -> list[frames.Check]:
 
 
 async def _qualify(
-    packed: Packed, machine: Machine, checks: list[frames.Check]
-) -> tuple[dict[str, frames.Load], dict[str, str]]:
+    packed: Packed, machine: Machine, checks: list[ipc.Check]
+) -> tuple[dict[str, ipc.Load], dict[str, str]]:
     """The variants that run here and answer as the first does, and why the others are out."""
     dropped: dict[str, str] = {}
     for variant in packed.release.variants:
@@ -100,7 +100,7 @@ async def _qualify(
     return {name: load for name, load in packed.loads.items() if name not in dropped}, dropped
 
 
-async def _flaw(packed: Packed, variant: str, checks: list[frames.Check]) -> str | None:
+async def _flaw(packed: Packed, variant: str, checks: list[ipc.Check]) -> str | None:
     worker = None
     try:
         worker = await Worker.start(packed.loads[variant])

@@ -13,14 +13,14 @@ import tomlkit
 from modeldrop.config.keys import load_public_key
 from modeldrop.config.loading import load_config, read_text
 from modeldrop.config.settings import Config, Trust
-from modeldrop.device import disk
 from modeldrop.device.daemon import trusted_keys
-from modeldrop.device.systemd import CREDENTIALS
+from modeldrop.device.storage import durable
+from modeldrop.device.systemd.notify import CREDENTIALS
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import key_id
 from modeldrop.tools import installation
 from modeldrop.tools.doctor.files import check_streams
-from modeldrop.transport.dialling import check_credentials
+from modeldrop.transport.mqtt.connect import check_credentials
 
 _HEADER = """\
 # Written by `modeldrop enroll`, which keeps your edits and comments.
@@ -49,13 +49,13 @@ class Enrolment:
         folder, before = self.path.parent, os.umask(0o022)
         try:
             for name, mode in (("trust", 0o755), ("credentials", 0o700)):
-                disk.make_folder(folder / name)
+                durable.make_folder(folder / name)
                 (folder / name).chmod(mode)
             for name, file in self.files.items():
                 draft = folder / ".draft"
                 draft.unlink(missing_ok=True)
                 draft.touch(file.mode)
-                disk.write_durably(folder / name, file.text.encode(), draft)
+                durable.write_durably(folder / name, file.text.encode(), draft)
         finally:
             os.umask(before)
         for name in CREDENTIALS.values():

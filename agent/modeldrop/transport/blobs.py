@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Iterable
 from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import Topics
-from modeldrop.transport.packets import Message
-from modeldrop.transport.session import Session
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.session import Session
 
 _MAX_WINDOW = 8
 _FAST_S = 0.5

@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from modeldrop.protocol.errors import ModeldropError
-from modeldrop.worker import confinement, frames
-from modeldrop.worker.frames import Failure, Kind
+from modeldrop.worker import ipc, sandbox
+from modeldrop.worker.ipc import Failure, Kind
 
 _PR_SET_PDEATHSIG = 1
 _READ_BYTES = 64 * 1024
@@ -29,33 +29,33 @@ def main(descriptor: int) -> None:
 def _serve(parent: socket.socket) -> None:
     # Collecting during the imports would only slow the start.
     gc.disable()
-    confinement.forbid_reading(confinement.CREDENTIALS)
-    from modeldrop.worker.service import Service
+    sandbox.forbid_reading(sandbox.CREDENTIALS)
+    from modeldrop.worker.handler import Service
 
     # A buffered file takes a small frame, or several, in one system call.
     read = open(parent.fileno(), "rb", _READ_BYTES, closefd=False).read  # noqa: SIM115
     service: Service | None = None
-    while len(header := read(frames.HEADER.size)) == frames.HEADER.size:
-        kind, meta_bytes, body_bytes = frames.HEADER.unpack(header)
+    while len(header := read(ipc.HEADER.size)) == ipc.HEADER.size:
+        kind, meta_bytes, body_bytes = ipc.HEADER.unpack(header)
         packed, body = read(meta_bytes), read(body_bytes)
         if len(packed) + len(body) < meta_bytes + body_bytes:
             return
         answer: Any
         try:
             if service is None:
-                load = frames.read_meta(packed)
+                load = ipc.read_meta(packed)
                 for secret in load.get("secrets", ()):
-                    confinement.forbid_reading(secret)
+                    sandbox.forbid_reading(secret)
                 service = Service(load)
                 answer, body = service.loaded, b""
                 gc.freeze()
                 gc.enable()
             else:
-                answer, body = service.answer(kind, frames.read_meta(packed), body)
+                answer, body = service.answer(kind, ipc.read_meta(packed), body)
         except ModeldropError as error:
             answer, body = Failure(error.code, error.message), b""
         outcome = Kind.FAILED if type(answer) is Failure else Kind.DONE
-        parent.sendall(frames.head(outcome, answer, len(body)) + body)
+        parent.sendall(ipc.head(outcome, answer, len(body)) + body)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import orjson
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import Array
 from modeldrop.worker import tensors
-from modeldrop.worker.frames import Load
-from modeldrop.worker.jobs import Job
+from modeldrop.worker.decode.request import Job
+from modeldrop.worker.ipc import Load
 
 # A board with no battery boots in 1970, and no time is better than a wrong one.
 _CLOCK_SET_AFTER = 1_700_000_000

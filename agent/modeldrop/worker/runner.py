@@ -7,8 +7,8 @@ import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.runtimes.base import Array, Model, Signature
-from modeldrop.worker.frames import Limits
-from modeldrop.worker.options import Options
+from modeldrop.worker.decode.parameters import Options
+from modeldrop.worker.ipc import Limits
 from modeldrop.worker.tensors import MAX_BATCH, bad_input, shown
 
 

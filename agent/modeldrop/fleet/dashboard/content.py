@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from modeldrop.fleet.view import Device
-from modeldrop.fleet.wishes import Snapshot
+from modeldrop.fleet.broker.snapshot import Snapshot
+from modeldrop.fleet.broker.view import Device
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.status import Health, ModelHealth, ModelStatus
 from modeldrop.protocol.text import printable

@@ -12,8 +12,8 @@ from socketserver import TCPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.dashboard import content, metrics
-from modeldrop.fleet.wishes import Snapshot
 from modeldrop.protocol.errors import Code, Rejected
 
 _FILES = {

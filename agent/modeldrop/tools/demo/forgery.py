@@ -6,8 +6,8 @@ import json
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from modeldrop.config.settings import Config
-from modeldrop.fleet.connection import connect
-from modeldrop.fleet.view import watch
+from modeldrop.fleet.broker.connection import connect
+from modeldrop.fleet.broker.view import watch
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.signing import sign
 from modeldrop.protocol.status import Event

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modeldrop.config.loading import load_config
-from modeldrop.fleet.outcome import Outcome
+from modeldrop.fleet.deploy.confirm import Outcome
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.topics import ALL

@@ -12,7 +12,7 @@ from modeldrop.tools.doctor.findings import Finding, failed, ok
 from modeldrop.tools.doctor.prober import Prober
 from modeldrop.tools.doctor.rights import Right, Trial, job_rights, update_rights
 from modeldrop.tools.doctor.tls import check_way
-from modeldrop.transport.dialling import check_credentials
+from modeldrop.transport.mqtt.connect import check_credentials
 
 
 async def check_brokers(

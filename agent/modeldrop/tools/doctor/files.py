@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
-from modeldrop.device.intake import Intake
+from modeldrop.device.jobs.mqtt_source import Intake
 from modeldrop.pool.machine import read_line
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.tools.doctor.findings import Finding, failed, ok, size, warning

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modeldrop.config.settings import Config
-from modeldrop.device import board
+from modeldrop.device.telemetry import sensors
 from modeldrop.pool.machine import Machine
-from modeldrop.pool.worker import DEFAULT_LIMITS, Worker
+from modeldrop.pool.process import DEFAULT_LIMITS, Worker
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.tools.doctor.findings import Finding, failed, ok, warning
-from modeldrop.worker.frames import Load
+from modeldrop.worker.ipc import Load
 
 # By architecture: the feature that the runtimes' builds take for granted, and those that they use.
 _FEATURES = {
@@ -26,7 +26,7 @@ _HOT_C = 80
 
 def check_clock(config: Config | None) -> Finding:
     now = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
-    if board.wall_time():
+    if sensors.wall_time():
         return ok("clock", now)
     remedy = "set it: `timedatectl set-ntp true`"
     urls = (config.broker, config.update_broker or "") if config else ()
@@ -68,7 +68,7 @@ def check_cpu(root: Path = Path("/")) -> Iterator[Finding]:
         )
     else:
         yield ok("cpu", detail)
-    readings = board.readings(root, root)
+    readings = sensors.readings(root, root)
     flags, degrees = readings["throttling"] or (), readings["temperature_c"]
     if any(flag.startswith("under_voltage") for flag in flags):
         yield warning("power", "the voltage is too low", "use a stronger supply or a shorter cable")

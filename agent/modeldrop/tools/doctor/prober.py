@@ -9,10 +9,10 @@ from typing import Self
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
-from modeldrop.transport.dialling import CONNECT_TIMEOUT_S, Identity
-from modeldrop.transport.link import Link
-from modeldrop.transport.packets import Message
-from modeldrop.transport.session import Session
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, Identity
+from modeldrop.transport.mqtt.connection import Link
+from modeldrop.transport.mqtt.session import Session
 
 _SILENCE_S = 3.0
 _MAX_PAYLOAD_BYTES = 64 * 1024

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
-from modeldrop.protocol.probe import PROBE_PAYLOAD
 from modeldrop.protocol.signing import verify
 from modeldrop.protocol.topics import (
     PROBE,
+    PROBE_PAYLOAD,
     Topics,
     device_target,
     group_target,

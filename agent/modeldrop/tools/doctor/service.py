@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from modeldrop.config.settings import Config
-from modeldrop.device.systemd import CREDENTIALS
+from modeldrop.device.systemd.notify import CREDENTIALS
 from modeldrop.tools.doctor.findings import Finding, failed, ok, warning
 from modeldrop.tools.installation import CONFIG, STATE_DIR, USER
 

@@ -11,7 +11,7 @@ from cryptography import x509
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.tools.doctor.findings import Finding, failed, ok, warning
-from modeldrop.transport.dialling import CONNECT_TIMEOUT_S, tls_context
+from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, tls_context
 
 _SOON_DAYS = 30
 # By OpenSSL's verify code.

@@ -1,0 +1,1 @@
+"""Reading model files: one module for each runtime."""

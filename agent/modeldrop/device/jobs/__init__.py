@@ -1,0 +1,1 @@
+"""Jobs, from their source through a model's queue to their answer."""

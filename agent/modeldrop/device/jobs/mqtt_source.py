@@ -1,0 +1,204 @@
+"""The connections that bring jobs, and the way from a message to its model's queue."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from modeldrop.config.settings import Config, Endpoint
+from modeldrop.device.jobs.job import Job
+from modeldrop.device.jobs.queue import Route
+from modeldrop.protocol import topics as names
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.topics import Address, Topics
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.session import Session
+from modeldrop.worker.ipc import Failure, JobInfo
+
+_MAX_TAIL_CHARS = 1024
+
+
+def client_id(config: Config, device: str, purpose: str) -> str:
+    """Fleets under other prefixes may use the same device names on one broker."""
+    fleet = "" if config.prefix == "modeldrop" else f"-{digest_of(config.prefix.encode())[:8]}"
+    return f"{device}-{purpose}{fleet}"
+
+
+class Intake:
+    def __init__(self, config: Config, device: str, routes: Mapping[str, Route]) -> None:
+        self._config, self._device, self._routes = config, device, routes
+        self._topics = Topics(config.prefix)
+        self._replies = f"{config.prefix}/{config.replies}/"
+        self._ids = (f"{run}-{n}" for run in [secrets.token_hex(4)] for n in itertools.count(1))
+        self._shared: set[str] = set()
+        self._probe = b""
+        self._stopping = False
+        self._probed, self.patience_s = 0.0, min(5.0, config.health_interval_s / 2)
+        self._echoed = False
+        self.on_change: Callable[[], None] = lambda: None
+        self._check_streams()
+        self.own = self._session("jobs", persistent=True, on_message=self._own_job)
+        self.own.on_connect, self.own.on_disconnect = self.probe, self._disconnected
+        self.own.subscribe([self._topics.infer(names.device_target(device), "#")])
+        self.sessions = [self.own]
+        # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
+        self._passing = self._session("shared", persistent=False, on_message=self._passing_job)
+        self._passing.subscribe((stream.topic for stream in config.streams), qos=0)
+        if config.groups or config.streams:
+            self.sessions.append(self._passing)
+
+    def probe(self) -> None:
+        """A broker may grant a subscription and deliver nothing, so only an echo proves one."""
+        self._echoed = self.is_ready()
+        if self.own.link and not self._stopping:
+            self._probe, self._probed = secrets.token_hex(8).encode(), time.monotonic()
+            self.own.publish(self._topics.probe(self._device), self._probe, qos=0)
+
+    def is_ready(self) -> bool:
+        return bool(self._echoed and self.own.link and not self.deafness() and not self._stopping)
+
+    def deafness(self) -> Rejected | None:
+        """Set while the broker has our probe and does not send it back."""
+        if not (self._probe and self.own.link) or time.monotonic() - self._probed < self.patience_s:
+            return None
+        topic = self._topics.probe(self._device)
+        return Rejected(
+            Code.BROKER_REFUSED,
+            f"a message on {topic} does not come back, so jobs may not arrive: check the ACL",
+        )
+
+    def share(self, models: Collection[str]) -> None:
+        """Take part in our groups' work for exactly these models."""
+        groups = () if self._stopping else self._config.groups
+        wanted = {self._topics.shared_jobs(group, model) for group in groups for model in models}
+        if wanted != self._shared:
+            self._passing.subscribe(wanted - self._shared)
+            self._passing.unsubscribe(self._shared - wanted)
+            self._shared = wanted
+
+    async def stop_taking(self) -> None:
+        """Leave the groups. From now on, our own QoS 1 jobs stay with the broker."""
+        self._stopping = True
+        self.own.hold_acks()
+        self.share(())
+        self._passing.unsubscribe(stream.topic for stream in self._config.streams)
+        await self.settled()
+
+    async def settled(self) -> None:
+        """Wait until the broker knows which shared jobs we take."""
+        if self._passing.link:
+            await self._passing.settled()
+
+    def _session(
+        self, purpose: str, persistent: bool, on_message: Callable[[Message], None]
+    ) -> Session:
+        config = self._config
+        identity = Identity(
+            Endpoint.parse(config.broker), client_id(config, self._device, purpose), persistent
+        )
+        limit = config.limits.max_job_bytes
+        session = Session(config, identity, on_message, max_payload_bytes=limit, manual_ack=True)
+        session.on_relief = self._pump
+        return session
+
+    def _disconnected(self) -> None:
+        self._echoed = False
+        self.on_change()
+
+    def _pump(self) -> None:
+        for route in self._routes.values():
+            route.pump()
+
+    def _own_job(self, message: Message) -> None:
+        address = self._topics.parse(message.topic)
+        if address and address.kind == "infer" and address.model != names.PROBE:
+            if not (self._stopping and message.qos):
+                self._take(self.own, message, address)
+            return
+        if message.receipt:
+            self.own.ack(message.receipt)
+        if self._probe and message.payload == self._probe:
+            was_ready, self._probe, self._echoed = self.is_ready(), b"", True
+            if not was_ready:
+                self.on_change()
+
+    def _passing_job(self, message: Message) -> None:
+        address = self._topics.parse(message.topic)
+        if address and address.kind == "infer":
+            return self._take(self._passing, message, address)
+        if message.receipt:
+            self._passing.ack(message.receipt)
+        for stream in self._config.streams:
+            levels = names.wildcard_levels(stream.topic, message.topic)
+            route = self._routes.get(stream.model)
+            if levels is None or route is None or message.retain or not message.payload:
+                continue
+            tail = "/".join(levels[: names.MAX_TAIL_LEVELS])[:_MAX_TAIL_CHARS] or None
+            topic = self._topics.results(names.device_target(self._device), stream.model, tail)
+            info = JobInfo(next(self._ids), time.monotonic(), None, message.user, message.topic)
+            job = Job(self._passing, stream.model, tail, message.payload, info, 0, topic)
+            if message.discarded_bytes:
+                route.fail(job, self._too_large(message))
+            else:
+                route.submit_frame(job)
+        return None
+
+    def _take(self, session: Session, message: Message, address: Address) -> None:
+        now, (target, _, model, tail) = time.monotonic(), address
+        misaddressed = len(model) > _MAX_TAIL_CHARS or len(tail or "") > _MAX_TAIL_CHARS
+        if misaddressed:
+            model, tail = model[:64], None
+        deadline = None if message.expiry_s is None else now + max(message.expiry_s, 0.5)
+        job = Job(
+            session,
+            model,
+            tail,
+            message.payload,
+            JobInfo(tail or next(self._ids), now, deadline, message.user),
+            1 if message.qos else 0,
+            self._topics.results(target, model, tail),
+            None,
+            message.correlation,
+            message.receipt,
+        )
+        reply = message.response_topic
+        if reply and reply.startswith(self._replies) and names.is_publishable(reply):
+            job.reply_topic = reply
+        route = self._routes.get(model)
+        if misaddressed or (tail and tail.count("/") >= names.MAX_TAIL_LEVELS):
+            job.fail(
+                Code.BAD_INPUT,
+                f"a job's topic may have {names.MAX_TAIL_LEVELS} levels, of {_MAX_TAIL_CHARS} "
+                "characters in all, after the model's name",
+            )
+        elif message.retain:
+            job.fail(Code.RETAINED_JOB, "a retained job would run at each reconnection: clear it")
+        elif route is None:
+            served = ", ".join(name for name, known in self._routes.items() if known.pool) or "none"
+            job.fail(Code.UNKNOWN_MODEL, f"{self._device} has no model {model!r}; it has: {served}")
+        elif message.discarded_bytes:
+            route.fail(job, self._too_large(message))
+        else:
+            route.submit(job)
+
+    def _too_large(self, message: Message) -> Failure:
+        limit = self._config.limits.max_job_bytes
+        return Failure(
+            Code.TOO_LARGE, f"the job has {message.discarded_bytes} bytes; max_job_bytes is {limit}"
+        )
+
+    def _check_streams(self) -> None:
+        prefix = self._config.prefix
+        for stream in self._config.streams:
+            levels, depth = stream.topic.split("/"), prefix.count("/") + 1
+            ours = ("+", "#", "all", "groups", "devices", "blobs", "pending")
+            if names.wildcard_levels("/".join(levels[:depth]), prefix) is not None and (
+                "#" in levels[:depth] or set(levels[depth : depth + 1]) & set(ours)
+            ):
+                raise Rejected(
+                    Code.BAD_CONFIG,
+                    f"the stream {stream.topic} takes in topics under {prefix}/, "
+                    "so it would feed on results: name the cameras' topics alone",
+                )

@@ -1,0 +1,187 @@
+"""One model's jobs: a bounded queue in front of whichever pool serves it now."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from modeldrop.device.jobs.job import Job
+from modeldrop.device.resources import Host
+from modeldrop.pool.pool import Pool
+from modeldrop.pool.process import Outcome, Reply, Worker
+from modeldrop.protocol.errors import Code, ModeldropError
+from modeldrop.protocol.status import ModelHealth
+from modeldrop.worker.ipc import Failure, Kind
+
+FAULTS = frozenset({Code.WORKER_CRASHED, Code.TIMEOUT, Code.INFERENCE_FAILED})
+"""The errors that may be a release's fault."""
+_MAX_SOURCES = 256
+_MAX_DEPTH = 16
+_PIPELINE_S = 0.002
+"""About this much work waits at a worker; a slow model still gets two jobs."""
+
+
+class Route:
+    def __init__(self, model: str, host: Host) -> None:
+        self.pool: Pool | None = None
+        self.held = False
+        self.closed: ModeldropError | None = None
+        """While set, jobs get this error. Otherwise they wait for a pool."""
+        self.on_fault: Callable[[Job, Failure], bool] | None = None
+        """May take over a failed job, and says whether it did."""
+        self.observers: list[Callable[[Job, Reply], None]] = []
+        self.jobs = self.errors = self.faults = self.skipped = self.restarts = 0
+        self.last_answer = 0.0
+        self._release: str | None = None
+        self._jobs_before = self._errors_before = 0
+        self._activity, self._limits = host.activity, host.config.limits
+        self.timeout_s = host.config.for_model(model).job_timeout_s or self._limits.job_timeout_s
+        self._queue: deque[Job] = deque()
+        self._frames: dict[str, Job] = {}
+        self._queued_bytes = self._running = 0
+        self._frame_is_next = False
+        self._latencies: deque[float] = deque(maxlen=512)
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._queue) + len(self._frames) + self._running
+
+    def submit(self, job: Job) -> None:
+        if self.closed:
+            self.fail(job, Failure(self.closed.code, self.closed.message))
+        elif self._is_full(job):
+            waiting = f"{len(self._queue)} jobs of {self._queued_bytes} bytes are waiting"
+            self.fail(job, Failure(Code.OVERLOADED, f"{waiting}: send more slowly"))
+        else:
+            self._queue.append(job)
+            self._queued_bytes += len(job.payload)
+            self.pump()
+
+    def submit_frame(self, job: Job) -> None:
+        """A frame replaces the one from its source that is still waiting."""
+        source = job.info.source or ""
+        if older := self._frames.get(source):
+            self._queued_bytes -= len(older.payload)
+        elif self.closed or len(self._frames) >= _MAX_SOURCES or self._is_full(job):
+            self.skipped += 1
+            return
+        self.skipped += older is not None
+        self._frames[source] = job
+        self._queued_bytes += len(job.payload)
+        self.pump()
+
+    def requeue(self, job: Job) -> None:
+        """Put back a job that was started. Those from one worker come back in their order."""
+        if self.closed:
+            return self.submit(job)
+        earlier = 0
+        for waiting in self._queue:
+            if waiting.info.received > job.info.received:
+                break
+            earlier += 1
+        self._queue.insert(earlier, job)
+        self._queued_bytes += len(job.payload)
+        return self.pump()
+
+    def switch(self, pool: Pool | None) -> Pool | None:
+        """Move the route in one step, and give back the pool that it left."""
+        old, self.pool, self.closed = self.pool, pool, None
+        if pool and (old is None or old.release != pool.release):
+            self._latencies.clear()
+        if pool and pool.release != self._release:
+            self._release = pool.release
+            self._jobs_before, self._errors_before = self.jobs, self.errors
+        self.pump()
+        return old
+
+    def close(self, error: ModeldropError) -> None:
+        self.closed, self._queued_bytes = error, 0
+        self.skipped += len(self._frames)
+        self._frames.clear()
+        while self._queue:
+            self.submit(self._queue.popleft())
+
+    def pump(self) -> None:
+        pool, queue, frames = self.pool, self._queue, self._frames
+        while pool and not self.held:
+            # A frame goes only to an idle worker, so that it is the newest when it starts.
+            if frames and (self._frame_is_next or not queue):
+                source = next(iter(frames))
+                if frames[source].session.congested or not (worker := pool.pick(1)):
+                    return
+                job, self._frame_is_next = frames.pop(source), False
+            elif queue and not queue[0].session.congested and (worker := pool.pick(pool.depth)):
+                job, self._frame_is_next = queue.popleft(), True
+            else:
+                return
+            self._queued_bytes -= len(job.payload)
+            self._start(job, pool, worker)
+
+    def answer(self, job: Job, reply: Reply) -> None:
+        job.answer(reply.body, reply.meta[0])
+        self.jobs += 1
+        self.last_answer = time.monotonic()
+        self._latencies.append(self.last_answer - job.info.received)
+        for observe in self.observers:
+            observe(job, reply)
+
+    def fail(self, job: Job, failure: Failure) -> None:
+        self.jobs += 1
+        self.errors += 1
+        self.faults += failure.code in FAULTS or failure.code == Code.MODEL_UNAVAILABLE
+        job.fail(*failure)
+
+    def health(self) -> ModelHealth:
+        ranked = [round(1000 * seconds, 3) for seconds in sorted(self._latencies)]
+        return ModelHealth(
+            release=self.pool.release if self.pool else None,
+            jobs=self.jobs,
+            errors=self.errors,
+            faults=self.faults,
+            release_jobs=self.jobs - self._jobs_before,
+            release_errors=self.errors - self._errors_before,
+            skipped=self.skipped,
+            queue=len(self._queue) + len(self._frames),
+            restarts=self.restarts,
+            p50_ms=ranked[len(ranked) // 2] if ranked else None,
+            p99_ms=ranked[len(ranked) * 99 // 100] if ranked else None,
+        )
+
+    def _is_full(self, job: Job) -> bool:
+        if len(self._queue) >= self._limits.max_queue_jobs:
+            return True
+        return 0 < self._queued_bytes > self._limits.max_queue_bytes - len(job.payload)
+
+    def _start(self, job: Job, pool: Pool, worker: Worker) -> None:
+        self._running += 1
+        self._activity.begin()
+        alone_since = 0.0 if worker.pending else time.monotonic()
+        done = partial(self._finish, job, pool, alone_since)
+        worker.send(Kind.JOB, job.info, job.payload, self.timeout_s, done)
+
+    def _finish(self, job: Job, pool: Pool, alone_since: float, outcome: Outcome) -> None:
+        self._running -= 1
+        self._activity.end()
+        if isinstance(outcome, Reply):
+            self.answer(job, outcome)
+            if alone_since:
+                fitting = int(_PIPELINE_S / max(self.last_answer - alone_since, 1e-6))
+                pool.depth = min(_MAX_DEPTH, max(2, fitting))
+        elif outcome is None:
+            self.requeue(job)
+        elif outcome.code in FAULTS:
+            self._after_fault(job, pool, outcome)
+        else:
+            self.fail(job, outcome)
+        self.pump()
+
+    def _after_fault(self, job: Job, pool: Pool, failure: Failure) -> None:
+        superseded = self.pool is None or self.pool.release != pool.release
+        if not superseded and self.on_fault and self.on_fault(job, failure):
+            return
+        # A crash may have been the kernel's doing; a timeout or a runtime error would only recur.
+        if not job.retried and (superseded or failure.code == Code.WORKER_CRASHED):
+            job.retried = True
+            self.requeue(job)
+        else:
+            self.fail(job, failure)

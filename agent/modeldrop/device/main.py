@@ -1,0 +1,92 @@
+"""The daemon as a process: its log, its signals, its name and its state folder."""
+
+import asyncio
+import faulthandler
+import gc
+import logging
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from modeldrop import __version__
+from modeldrop.config.identity import IDENTITY_FILE, default_state_dir, identify, stored_identity
+from modeldrop.config.settings import Config
+from modeldrop.device.daemon import Daemon, trusted_keys
+from modeldrop.device.storage.durable import write_durably
+from modeldrop.device.storage.store import claim_folder
+from modeldrop.device.systemd.journal import start_logging
+from modeldrop.device.systemd.notify import Notifier, with_credentials
+from modeldrop.protocol.errors import Code, ModeldropError
+from modeldrop.transport.mqtt.connect import check_credentials
+
+log = logging.getLogger(__name__)
+
+
+def serve(read_config: Callable[[], Config]) -> int:
+    """Run until SIGTERM or SIGINT, and return the exit status. SIGHUP reads the config again."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # The watchdog ends us with SIGABRT, and the log then shows where each thread was.
+    faulthandler.enable()
+    to_journal = start_logging()
+    try:
+        config = with_credentials(read_config())
+        trusted_keys(config)
+        check_credentials(config)
+        logging.getLogger("modeldrop").setLevel(config.log_level.upper())
+        return asyncio.run(_serve(config, lambda: with_credentials(read_config())))
+    except ModeldropError as error:
+        if not to_journal:
+            raise
+        log.error("cannot start: %s", error, extra={"code": error.code})
+        return 1
+
+
+async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
+    loop, status = asyncio.get_running_loop(), 0
+    loop.set_default_executor(ThreadPoolExecutor(8))
+    state_dir = config.state_dir or default_state_dir()
+
+    def reload() -> None:
+        try:
+            daemon.reload(read_config())
+        except ModeldropError as error:
+            log.error("nothing was reloaded: %s", error, extra={"code": error.code})
+
+    def bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # Nobody can come and look at a board that limps on. A restart is an ordinary event.
+        nonlocal status
+        log.critical("%s", context["message"], exc_info=context.get("exception"))
+        status = 1
+        daemon.stopping.set()
+
+    with claim_folder(state_dir) as stored:
+        device = config.device or _own_name(state_dir)
+        daemon = Daemon(config, device, state_dir, stored)
+        log.info("modeldrop %s is device %s, with its state in %s", __version__, device, state_dir)
+        notifier = Notifier.if_supervised(daemon)
+        loop.set_exception_handler(bug)
+        loop.add_signal_handler(
+            signal.SIGHUP, lambda: notifier.reload(reload) if notifier else reload()
+        )
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, daemon.stopping.set)
+        # All that exists now lives for ever; a full collection need not walk it between jobs.
+        gc.freeze()
+        async with asyncio.TaskGroup() as group:
+            notifying = group.create_task(notifier.run()) if notifier else None
+            await daemon.run()
+            if notifying:
+                notifying.cancel()
+    return status
+
+
+def _own_name(state_dir: Path) -> str:
+    identity, path = identify(state_dir), state_dir / IDENTITY_FILE
+    if identity != stored_identity(state_dir):
+        try:
+            write_durably(path, identity.encode(), path.with_suffix(".new"))
+        except OSError as error:
+            log.warning("cannot store the name: %s", error, extra={"code": Code.DISK_ERROR})
+    return identity.device

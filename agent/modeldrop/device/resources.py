@@ -1,0 +1,70 @@
+"""What the models on a device share: its CPUs, its memory, and the turn to be timed."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from modeldrop.config.settings import Config
+from modeldrop.pool.activity import Activity
+from modeldrop.pool.allocation import Demand, Plan, allocate
+from modeldrop.pool.machine import Machine, memory
+
+log = logging.getLogger(__name__)
+
+_SPARE_BYTES = 16 << 20
+
+
+class Host:
+    def __init__(self, config: Config, device: str) -> None:
+        self.config, self.device = config, device
+        self.machine = Machine.detect(config.cpus)
+        for model, settings in config.model.items():
+            if settings.runtime not in (None, *self.machine.platform.runtimes):
+                log.warning(
+                    "%s is set to run on %s, which is not installed", model, settings.runtime
+                )
+        secrets = (config.password_file, config.cert_key_file or config.cert_file)
+        self.secrets = [str(path) for path in secrets if path]
+        """Files that no worker may read."""
+        self.activity = Activity()
+        self.tuning_turn = asyncio.Lock()
+        self.on_replan: Callable[[], None] = lambda: None
+        self.groups_left: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+        """Returns once the broker deals us no more jobs for the models that we have dropped."""
+        self._demands: dict[str, Demand] = {}
+        self._plans: dict[str, Plan] = {}
+
+    async def detect_again(self) -> bool:
+        """Whether the CPU set, the quota or a runtime has changed."""
+        machine = await asyncio.to_thread(Machine.detect, self.config.cpus)
+        if machine == self.machine:
+            return False
+        self.machine = machine
+        self._replan()
+        self.on_replan()
+        return True
+
+    def plan(self, model: str, demand: Demand) -> Plan:
+        if self._demands.get(model) != demand:
+            self._demands[model] = demand
+            self._replan()
+        return self._plans[model]
+
+    def preview(self, model: str, demand: Demand) -> Plan:
+        return allocate(self._demands | {model: demand}, self.machine.cpus)[model]
+
+    def release(self, model: str) -> None:
+        if self._demands.pop(model, None):
+            self._replan()
+
+    def copies_that_fit(self, copy_bytes: int) -> int:
+        if self.config.swap == "unload_first":
+            return 0
+        free = memory() if self.config.swap == "auto" else None
+        return max(0, free.available_bytes - _SPARE_BYTES) // copy_bytes if free else 256
+
+    def _replan(self) -> None:
+        plans = allocate(self._demands, self.machine.cpus)
+        if plans != self._plans:
+            self._plans = plans
+            self.on_replan()

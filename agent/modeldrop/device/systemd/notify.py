@@ -1,0 +1,145 @@
+"""What the daemon tells systemd, and the credentials that it gets from it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from modeldrop.config.settings import Config
+from modeldrop.device.daemon import Daemon
+from modeldrop.device.systemd.watchdog import Watchdog
+from modeldrop.protocol.text import printable
+
+log = logging.getLogger(__name__)
+
+CREDENTIALS = {"password_file": "password", "cert_key_file": "key"}
+"""By setting, its file in the folder that the unit loads as `broker`."""
+_TURN_S = 10.0
+_SLACK_S = 60.0
+_MAX_STATUS_CHARS = 1000  # systemd drops a message of over 4096 bytes whole
+
+
+def with_credentials(config: Config) -> Config:
+    """A credential stands in for a file that the config leaves out, or that we may not read."""
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    in_use = {"password_file": config.username is not None, "cert_key_file": config.cert_file}
+    changes = {}
+    for setting, name in CREDENTIALS.items():
+        own = getattr(config, setting)
+        if folder and in_use[setting] and not (own and os.access(own, os.R_OK)):
+            credential = Path(folder, f"broker_{name}")
+            if credential.exists():
+                changes[setting] = credential
+    return config.model_copy(update=changes)
+
+
+def status_line(daemon: Daemon) -> str:
+    serving, others = [], []
+    for name, keeper in sorted(daemon.keepers.items()):
+        service, installed = keeper.service, keeper.ledger.state.serving
+        if now := service.describe():
+            serving.append(f"{name} {now.version} ({now.runtime})")
+        elif installed:
+            problem = service.problem
+            others.append(f"cannot load {name} ({problem.code})" if problem else f"loading {name}")
+    for session in (daemon.intake.own, daemon.updates):
+        if not session.link:
+            others.append(f"not connected to {session.identity.endpoint}")
+    parts = [f"serving {', '.join(serving) or 'no model'}", *dict.fromkeys(others)]
+    return printable(f"{daemon.host.device}: {'; '.join(parts)}")[:_MAX_STATUS_CHARS]
+
+
+class Notifier:
+    def __init__(self, daemon: Daemon, notify: Callable[[str], object]) -> None:
+        self._daemon, self._send = daemon, notify
+        self._watchdog = Watchdog(daemon)
+        ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
+        self._watchdog_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 if ours else 0
+        self._status, self._due = "", False
+        self._stall: str | None = None
+
+    @classmethod
+    def if_supervised(cls, daemon: Daemon) -> Self | None:
+        if "NOTIFY_SOCKET" not in os.environ:
+            return None
+        try:
+            from systemd.daemon import notify
+        except ImportError:
+            log.warning("systemd will not hear that we are ready: install systemd-python")
+            return None
+        return cls(daemon, notify)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        daemon = self._daemon
+        daemon.on_change = self._changed
+        for session in (daemon.intake.own, daemon.updates):
+            session.on_connect = self._and_changed(session.on_connect)
+            session.on_disconnect = self._and_changed(session.on_disconnect)
+        async with asyncio.TaskGroup() as group:
+            for work in (self._say_ready, self._say_stopping, self._feed):
+                group.create_task(work())
+
+    def reload(self, work: Callable[[], None]) -> None:
+        if not self._daemon.loaded.is_set() or self._daemon.stopping.is_set():
+            return work()
+        self._notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        work()
+        return self._notify("READY=1")
+
+    async def _say_ready(self) -> None:
+        await self._daemon.loaded.wait()
+        if not self._daemon.stopping.is_set():
+            self._status = status_line(self._daemon)
+            self._notify("READY=1", f"STATUS={self._status}")
+
+    async def _say_stopping(self) -> None:
+        await self._daemon.stopping.wait()
+        drain_s = self._daemon.host.config.limits.drain_timeout_s
+        self._notify("STOPPING=1", "STATUS=finishing the jobs in hand", _more_time(drain_s))
+
+    async def _feed(self) -> None:
+        while True:
+            stall = self._watchdog.stall(time.monotonic())
+            if stall and not self._stall:
+                log.critical("%s, so the watchdog goes unfed", stall)
+            self._stall = stall
+            if not stall and self._watchdog_s:
+                self._notify("WATCHDOG=1")
+            # Each load has a deadline of its own, and there may be many models.
+            if not (stall or self._daemon.loaded.is_set() or self._daemon.stopping.is_set()):
+                self._notify(_more_time(_TURN_S))
+            self._changed()
+            await asyncio.sleep(min(self._watchdog_s / 4 or _TURN_S, _TURN_S))
+
+    def _and_changed(self, callback: Callable[[], None]) -> Callable[[], None]:
+        def both() -> None:
+            callback()
+            self._changed()
+
+        return both
+
+    def _changed(self) -> None:
+        # A download reports each piece.
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_later(0.1, self._say_status)
+
+    def _say_status(self) -> None:
+        self._due, status = False, status_line(self._daemon)
+        if status != self._status and not self._daemon.stopping.is_set():
+            self._status = status
+            self._notify(f"STATUS={status}")
+
+    def _notify(self, *lines: str) -> None:
+        try:
+            self._send("\n".join(lines))
+        except OSError as error:
+            log.debug("systemd did not hear %s: %s", lines[0], error)
+
+
+def _more_time(seconds: float) -> str:
+    return f"EXTEND_TIMEOUT_USEC={round((seconds + _SLACK_S) * 1e6)}"

@@ -1,0 +1,173 @@
+"""The device and its models as Home Assistant entities, through MQTT discovery.
+
+It has a connection of its own to the broker that carries jobs. That is where Home Assistant
+listens, and the will of the status topic may be on another broker.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from modeldrop import __version__
+from modeldrop.config.settings import Config, Endpoint, Stream
+from modeldrop.device.jobs.job import Job
+from modeldrop.device.jobs.mqtt_source import client_id
+from modeldrop.device.model.controller import Keeper
+from modeldrop.pool.process import Reply
+from modeldrop.protocol.homeassistant import AVAILABILITY, DiscoveryTopics, slug
+from modeldrop.protocol.status import ModelHealth
+from modeldrop.protocol.topics import Topics, is_publishable, wildcard_levels
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.session import Session
+from modeldrop.worker.ipc import ResultInfo
+
+_TICK_S = 1.0
+"""Home Assistant stores every change, so it must not get one for each frame."""
+_MAX_SOURCES = 64
+_MAX_STATE_CHARS = 255  # Home Assistant's own limit
+_DIAGNOSTIC = {"entity_category": "diagnostic"}
+_MILLISECONDS = _DIAGNOSTIC | {"unit_of_measurement": "ms", "state_class": "measurement"}
+
+
+class _Sensor(NamedTuple):
+    entity: str
+    name: str
+    state: dict[str, Any]
+    options: Mapping[str, str]
+
+
+class HomeAssistant:
+    def __init__(self, config: Config, device: str, keepers: Mapping[str, Keeper]) -> None:
+        self._config, self._device, self._keepers = config, device, keepers
+        self._topics = DiscoveryTopics(Topics(config.prefix), config.home_assistant_prefix, device)
+        self._availability = self._topics.state(AVAILABILITY)
+        identity = Identity(
+            Endpoint.parse(config.broker),
+            client_id(config, device, "homeassistant"),
+            will=lambda: (self._availability, b"offline"),
+        )
+        self._session = Session(config, identity, self._arrived, max_payload_bytes=1 << 16)
+        self._published: dict[str, bytes] = {}
+        self._session.on_connect = self._published.clear
+        # The broker remembers what an earlier run announced, which saves the disk from doing so.
+        self._session.subscribe([self._topics.config("sensor", "+")], qos=0)
+        self._announced: set[str] = set()
+        self._health: dict[str, ModelHealth] = {}
+        self._health_due = 0.0
+        self._latest: dict[tuple[str, str], ResultInfo] = {}
+
+    async def run(self) -> None:
+        connecting = asyncio.create_task(self._session.run())
+        try:
+            while True:
+                self._observe()
+                if self._session.link and not self._session.congested:
+                    self._publish()
+                await asyncio.sleep(_TICK_S)
+        finally:
+            connecting.cancel()
+            if self._session.link:
+                self._session.link.close("the daemon stops")  # with no goodbye, so the will fires
+            await asyncio.wait([connecting])
+
+    def _observe(self) -> None:
+        if time.monotonic() >= self._health_due:
+            self._health_due = time.monotonic() + self._config.health_interval_s
+            self._health.clear()
+            # The will of our last connection can fire after the new one has spoken.
+            self._published.pop(self._availability, None)
+        for model, keeper in self._keepers.items():
+            route = keeper.service.route
+            if model not in self._health:
+                self._health[model] = route.health()
+            if self._answered not in route.observers:
+                route.observers.append(self._answered)
+
+    def _answered(self, job: Job, reply: Reply) -> None:
+        if source := job.info.source:
+            key = (job.model, source)
+            if key in self._latest or len(self._latest) < _MAX_SOURCES:
+                self._latest[key] = ResultInfo(*reply.meta)
+
+    def _arrived(self, message: Message) -> None:
+        if message.payload:
+            self._announced.add(message.topic.split("/")[-2])
+
+    def _sensors(self) -> Iterator[_Sensor]:
+        for model, keeper in self._keepers.items():
+            if serving := keeper.ledger.state.serving:
+                health, name = self._health[model], slug(model)
+                version = {"value": serving.attempt().version}
+                yield _Sensor(f"{name}-version", f"{model} version", version, _DIAGNOSTIC)
+                for rank, ms in (("p50", health.p50_ms), ("p99", health.p99_ms)):
+                    title = f"{model} latency {rank}"
+                    yield _Sensor(f"{name}-{rank}", title, {"value": ms}, _MILLISECONDS)
+        for stream in self._config.streams:
+            heard = [
+                source
+                for model, source in self._latest
+                if model == stream.model and wildcard_levels(stream.topic, source) is not None
+            ]
+            for source in [stream.topic] if is_publishable(stream.topic) else heard:
+                entity = f"{_stream_id(stream)}-{slug(source)}"
+                options = {"json_attributes_topic": self._topics.state(entity)}
+                state = _prediction(self._latest.get((stream.model, source)))
+                yield _Sensor(entity, f"{stream.model} {source[:100]}", state, options)
+
+    def _publish(self) -> None:
+        sensors = {sensor.entity: sensor for sensor in self._sensors()}
+        # A camera that has sent nothing since our restart keeps its entity.
+        streams = tuple(map(_stream_id, self._config.streams))
+        for entity in self._announced - sensors.keys():
+            if not entity.startswith(streams):
+                self._retain(self._topics.config("sensor", entity), b"")
+                self._retain(self._topics.state(entity), b"")
+        self._announced = set(sensors)
+        for entity, name, state, options in sensors.values():
+            shared = {
+                "state_topic": self._topics.state(entity),
+                "value_template": "{{ value_json.value }}",
+                "availability_topic": self._availability,
+            }
+            self._announce("sensor", entity, {"name": name, **shared, **options})
+            self._retain(self._topics.state(entity), json.dumps(state).encode())
+        online = {
+            "name": "Online",
+            "device_class": "connectivity",
+            "state_topic": self._availability,
+            "payload_on": "online",
+            "payload_off": "offline",
+        }
+        self._announce("binary_sensor", AVAILABILITY, online | _DIAGNOSTIC)
+        self._retain(self._availability, b"online")
+
+    def _announce(self, component: str, entity: str, options: Mapping[str, str]) -> None:
+        node = self._topics.node
+        device = {
+            "identifiers": [node],
+            "name": self._device,
+            "model": "modeldrop",
+            "sw_version": __version__,
+        }
+        config = {**options, "unique_id": f"{node}-{entity}", "device": device}
+        self._retain(self._topics.config(component, entity), json.dumps(config).encode())
+
+    def _retain(self, topic: str, payload: bytes) -> None:
+        # QoS 0: only a lost connection loses one, and the next connection sends them all again.
+        if self._published.get(topic) != payload:
+            self._published[topic] = payload
+            self._session.publish(topic, payload, qos=0, retain=True)
+
+
+def _stream_id(stream: Stream) -> str:
+    return slug(stream.model, stream.topic)
+
+
+def _prediction(result: ResultInfo | None) -> dict[str, Any]:
+    if result is None:
+        return {"value": None, "score": None}
+    score = None if result.score is None else round(result.score, 2)
+    return {"value": (result.label or "nothing")[:_MAX_STATE_CHARS], "score": score}

@@ -1,0 +1,158 @@
+"""The device's status and health, and noticing another device that goes by its name."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from modeldrop import __version__
+from modeldrop.device.jobs.mqtt_source import Intake
+from modeldrop.device.model.controller import Keeper
+from modeldrop.device.resources import Host
+from modeldrop.device.telemetry import sensors
+from modeldrop.device.telemetry.events import Retained
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.signing import TrustedKeys
+from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
+from modeldrop.protocol.topics import Topics
+from modeldrop.transport.mqtt import codec
+from modeldrop.transport.mqtt.session import Session
+
+log = logging.getLogger(__name__)
+
+_TWIN_MEMORY_S = 300.0
+
+
+class Presence:
+    def __init__(
+        self,
+        host: Host,
+        state_dir: Path,
+        session: Session,
+        intake: Intake,
+        keepers: Mapping[str, Keeper],
+        keys: Callable[[], TrustedKeys],
+    ) -> None:
+        self._host, self._state_dir, self._session, self._intake = host, state_dir, session, intake
+        self._keepers, self._keys = keepers, keys
+        topics = Topics(host.config.prefix)
+        self.topic = topics.status(host.device)
+        self.status = Retained(session, self.topic, lambda: self._status(self._state))
+        self.health = Retained(
+            session,
+            topics.health(host.device),
+            self._health,
+            min_interval_s=0.1,
+            props=codec.properties(expiry_s=HEALTH_EXPIRY_S),
+        )
+        self._state, self._instance, self._started = (
+            "online",
+            secrets.token_hex(8),
+            time.monotonic(),
+        )
+        self._readings: dict[str, Any] = sensors.readings(state_dir)
+        self.turned = time.monotonic()
+        """When `run` last came round."""
+        self._heard_ourselves = False
+        self._strangers: list[float] = []
+
+    def will(self) -> tuple[str, bytes]:
+        return self.topic, self._status("offline").encode()
+
+    async def run(self) -> None:
+        interval_s = self._host.config.health_interval_s
+        patience_s = self._intake.patience_s
+        while True:
+            await asyncio.sleep(interval_s - patience_s)
+            self._intake.probe()
+            await asyncio.sleep(patience_s)
+            self._readings = await asyncio.to_thread(sensors.readings, self._state_dir)
+            if await self._host.detect_again():
+                self.status.changed()
+            self._set_retry()
+            self.health.changed(again=True)
+            self.turned = time.monotonic()
+
+    async def say_stopped(self) -> None:
+        self._state = "stopped"
+        if self._session.link:
+            self._session.publish(self.topic, self._status(self._state).encode(), retain=True)
+            await self._session.flushed()
+
+    def status_arrived(self, payload: bytes) -> None:
+        """A twin evicts us and writes our status. Once could be a broker that lost its memory."""
+        with contextlib.suppress(Rejected):
+            status = Status.decode(payload)
+            if status.instance == self._instance:
+                self._heard_ourselves = True
+                # The will of our last connection can fire after the new one has spoken.
+                if status.state == "offline":
+                    self.status.changed(again=True)
+            elif self._heard_ourselves:
+                self._strangers = [*self._strangers[-1:], time.monotonic()]
+                if self._has_twin():
+                    log.error("%s", self._twin().detail, extra={"code": Code.DUPLICATE_ID})
+                    self._set_retry()
+                    self.health.changed()
+
+    def _has_twin(self) -> bool:
+        return len(self._strangers) > 1 and time.monotonic() - self._strangers[0] < _TWIN_MEMORY_S
+
+    def _twin(self) -> Problem:
+        detail = f"another device is also named {self._host.device}: give each its own id"
+        return Problem(code=Code.DUPLICATE_ID, detail=detail)
+
+    def _set_retry(self) -> None:
+        for session in (self._session, *self._intake.sessions):
+            session.min_retry_s = 2.0 * self._host.config.keepalive_s if self._has_twin() else 0.0
+
+    def _status(self, state: str) -> Status:
+        machine = self._host.machine
+        platform = machine.platform
+        return Status(
+            state=state,
+            instance=self._instance,
+            agent=__version__,
+            groups=self._host.config.groups,
+            cpu=Cpu(
+                arch=platform.arch,
+                model=platform.cpu_model,
+                features=platform.cpu_features,
+                count=machine.cpus,
+            ),
+            runtimes=platform.runtimes,
+            keys=tuple(self._keys()),
+        )
+
+    def _health(self) -> Health:
+        problems = [self._twin()] if self._has_twin() else []
+        errors = [self._intake.deafness(), *(session.error for session in self._intake.sessions)]
+        for keeper in self._keepers.values():
+            errors += [keeper.service.problem, keeper.ledger.unsaved]
+        problems += [Problem(code=e.code, detail=e.message) for e in errors if e]
+        problems += [
+            Problem(
+                code=Code.BROKER_REFUSED, detail=f"the broker denies a subscription to {denied}"
+            )
+            for session in (self._session, *self._intake.sessions)
+            for denied in sorted(session.denied)
+        ]
+        return Health(
+            time=sensors.wall_time(),
+            interval_s=self._host.config.health_interval_s,
+            ready=self._intake.is_ready(),
+            uptime_s=round(time.monotonic() - self._started, 1),
+            problems=tuple(problems),
+            models={
+                name: keeper.service.route.health().model_copy(
+                    update={"on_probation": bool(serving.trial)}
+                )
+                for name, keeper in self._keepers.items()
+                if (serving := keeper.ledger.state.serving)
+            },
+            **self._readings,
+        )

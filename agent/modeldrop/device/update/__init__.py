@@ -1,0 +1,1 @@
+"""The work that takes a release from its deployment to the end of its probation."""

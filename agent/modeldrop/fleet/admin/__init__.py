@@ -1,0 +1,1 @@
+"""History, audit and clean-up."""

@@ -1,0 +1,1 @@
+"""The operator's connection to the broker, and the fleet as seen through it."""

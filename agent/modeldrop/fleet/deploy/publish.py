@@ -1,0 +1,173 @@
+"""Putting a release's blobs and its deployment on the broker, and reading them back."""
+
+import asyncio
+import contextlib
+import hashlib
+import shutil
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from modeldrop.fleet.broker.connection import PATIENCE_S, Connection
+from modeldrop.fleet.broker.view import View
+from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.fleet.progress import Notice, Notify
+from modeldrop.fleet.release.build import Packed
+from modeldrop.protocol.deployment import Deployment, Lease
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.release import Release, decode_index
+from modeldrop.protocol.signing import sign, verify
+from modeldrop.transport.mqtt import codec
+
+T = TypeVar("T")
+
+LEASE_S = 3600
+_UPLOADS_AT_ONCE = 8
+_READ_BACK_S = PATIENCE_S / 6
+
+
+@contextlib.asynccontextmanager
+async def leased(
+    connection: Connection, signer: Signer, model: str, release: str
+) -> AsyncIterator[None]:
+    """Keep `prune` off the model's blobs until a deployment reaches them."""
+    topic = connection.topics.pending(model, release)
+
+    async def take() -> None:
+        lease = Lease(model=model, release=release, expires=time.time() + LEASE_S)
+        props = codec.properties(expiry_s=LEASE_S)
+        await connection.retain(topic, sign(lease, signer.private), props)
+
+    async def renew() -> None:
+        while True:
+            await asyncio.sleep(LEASE_S / 4)
+            with contextlib.suppress(ModeldropError):
+                await take()
+
+    await take()
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        renewing.cancel()
+        with contextlib.suppress(ModeldropError, TimeoutError):  # then it expires
+            async with asyncio.timeout(5):
+                await connection.retain(topic, b"")
+
+
+async def reachable(connection: Connection, model: str, release: str) -> set[str]:
+    """Every blob of a release that is on the broker. Raises if its tree cannot be read."""
+    described = Release.decode((await connection.blobs.read(model, [release]))[release])
+    described.check_supported()
+    files = list(described.files())
+    indexes = await connection.blobs.read(model, (name for file in files for name in file.index))
+    pieces = (p for file in files for p in decode_index(file, (indexes[n] for n in file.index)))
+    return {release, *indexes, *(piece.sha256 for piece in pieces)}
+
+
+async def already_there(connection: Connection, model: str, releases: Iterable[str]) -> set[str]:
+    """What earlier releases put on the broker. MQTT cannot ask for a name without its payload."""
+    known: set[str] = set()
+    for release in releases:
+        with contextlib.suppress(ModeldropError):
+            async with connection.patience():
+                known |= await reachable(connection, model, release)
+    return known
+
+
+async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """The first failure stops the rest."""
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await act(item)
+
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+
+
+async def upload(
+    connection: Connection, model: str, packed: Packed, digests: Collection[str], notify: Notify
+) -> int:
+    """Return how many bytes were sent."""
+    blobs = packed.cuttings.blobs
+    total, done = sum(blobs[digest].size for digest in digests), 0
+
+    async def send(digest: str) -> None:
+        nonlocal done
+        data = packed.cuttings.read(digest)
+        await connection.retain(connection.topics.blob(model, digest), data)
+        done += len(data)
+        notify(Notice("upload", "uploading", done=done, total=total))
+
+    await for_each(digests, send, _UPLOADS_AT_ONCE)
+    if not digests:
+        return 0
+    # On MQTT 3.1.1 a broker acknowledges what its ACL or its size limit makes it drop.
+    largest = max(digests, key=lambda digest: blobs[digest].size)
+    try:
+        async with connection.patience():
+            await connection.blobs.read(model, [largest])
+    except Unavailable as error:
+        if error.code != Code.BLOB_MISSING:
+            raise
+        raise Rejected(
+            Code.BROKER_REFUSED,
+            f"the broker did not keep a blob of {blobs[largest].size} bytes: it must allow "
+            "retained messages of that size, and let this user write and read "
+            + connection.topics.blob("+", "+"),
+        ) from None
+    return total
+
+
+def fill_mirror(packed: Packed, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for digest, source in packed.cuttings.whole.items():
+        draft = folder / f".{digest}"
+        if isinstance(source, bytes):
+            draft.write_bytes(source)
+        else:
+            shutil.copyfile(source, draft)
+            with draft.open("rb") as copy:
+                unchanged = hashlib.file_digest(copy, "sha256").hexdigest() == digest
+            if not unchanged:
+                draft.unlink()
+                raise Rejected(Code.BAD_MODEL, f"{source} changed during the push: push again")
+        draft.replace(folder / digest)
+
+
+async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
+    """Sign and retain a deployment, wait until the broker shows it, and return its envelope."""
+    target, model, envelope = deployment.target, deployment.model, sign(deployment, signer.private)
+    own = verify(envelope, target=target, model=model, keys=signer.trusted)
+    topic = view.connection.topics.desired(target, model)
+    ends, outrun = 0.0, envelope
+    while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
+        with contextlib.suppress(Rejected):
+            other = verify(shown, target=target, model=model, keys=signer.trusted)
+            if other.age > own.age:
+                break
+        if shown != outrun:
+            # Again if an older push beside ours wrote last, which would mislead a late device.
+            outrun = shown
+            await view.connection.retain(topic, envelope)
+            ends = ends or time.monotonic() + _READ_BACK_S
+            continue
+        if time.monotonic() > ends:
+            raise Rejected(
+                Code.BROKER_REFUSED,
+                f"the broker did not keep the deployment: check the ACL of {topic}",
+            )
+        await view.changed(0.1)
+    else:
+        return envelope
+    raise Rejected(
+        Code.CONFLICT,
+        f"another push (version {other.deployment.version}) to {target} outranks this one",
+    )

@@ -1,0 +1,1 @@
+"""Sending jobs to devices and reading their results."""

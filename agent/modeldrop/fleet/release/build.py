@@ -1,0 +1,211 @@
+"""From an operator's files to a release. The model is run here before anything is published."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from modeldrop.compiler.inspection import Report, inspect
+from modeldrop.fleet.progress import Notice, Notify
+from modeldrop.fleet.release.chunking import Cuttings
+from modeldrop.fleet.release.recipe import Prepared, prepare
+from modeldrop.fleet.release.samples import Samples, make_samples
+from modeldrop.pool.machine import Machine
+from modeldrop.pool.process import DEFAULT_LIMITS
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
+from modeldrop.protocol.release import MAX_BLOB_BYTES, Platform, Release, Sample, Variant
+from modeldrop.protocol.schema import digest_of
+from modeldrop.worker import ipc
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What goes into a release. Several models are variants of one, and the first is the source."""
+
+    models: Sequence[Path]
+    version: str | None = None
+    labels: Path | None = None
+    label_offset: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    recipe: Path | None = None
+    samples: Sequence[tuple[Path, str | None]] = ()
+    params: Path | None = None
+    optimize: bool = False
+
+
+@dataclass(frozen=True)
+class Packed:
+    release: Release
+    digest: str
+    cuttings: Cuttings
+    content: str
+    """Names what a version stands for: the source model, its recipe and its labels."""
+    loads: dict[str, ipc.Load]
+    """By variant, for those that can run on this machine."""
+    interface: ipc.Loaded | None
+
+
+async def pack(
+    contents: Contents, name: str, platforms: Sequence[Platform], scratch: Path, notify: Notify
+) -> Packed:
+    """`scratch` is an empty folder, which must last until the release is uploaded."""
+    reports = [inspect(path) for path in contents.models]
+    for report in reports:
+        report.check()
+    if contents.params and not any(report.runtime == "tvm" for report in reports):
+        raise Rejected(Code.BAD_INPUT, "--params goes with a TVM library, and there is none")
+    prepared = prepare(
+        contents.models[0],
+        recipe=contents.recipe,
+        labels=contents.labels,
+        mean=contents.mean,
+        std=contents.std,
+        label_offset=contents.label_offset,
+    )
+    for note in prepared.notes:
+        notify(Notice("note", note))
+    built = (
+        await _optimize(contents.models[0], platforms, scratch, notify) if contents.optimize else []
+    )
+
+    cuttings, labels = Cuttings(), scratch / "labels.json"
+    if prepared.labels is not None:
+        labels.write_text(json.dumps(prepared.labels))
+    labels_file = cuttings.add_file(labels.read_bytes()) if labels.exists() else None
+    variants: list[Variant] = []
+    loads: dict[str, ipc.Load] = {}
+    here = Machine.detect().platform
+    for report in [*reports, *built]:
+        paths = {"model": report.path}
+        if contents.params and report.runtime == "tvm" and report in reports:
+            paths["params"] = contents.params
+        variant = await asyncio.to_thread(_variant, report, paths, variants, cuttings)
+        variants.append(variant)
+        if not variant.obstacle(here):
+            loads[variant.name] = ipc.Load(
+                runtime=variant.runtime,
+                files={role: str(path.absolute()) for role, path in paths.items()},
+                threads=1,
+                recipe=prepared.recipe,
+                labels=str(labels) if labels_file else None,
+                model_name=name,
+                model_version="",
+                release="",
+                device="",
+                limits=DEFAULT_LIMITS,
+            )
+
+    made = await _samples(variants, loads, contents, here, notify)
+    if made and _wants_scaling(made.loaded, prepared):
+        text = "with no --mean and --std, this release takes tensors and refuses pictures"
+        notify(Notice("note", text))
+    samples = tuple(
+        Sample(
+            name=sample.name,
+            job=cuttings.add_file(sample.job),
+            label=sample.label,
+            reference=cuttings.add_file(sample.reference) if sample.reference else None,
+            tolerance=sample.tolerance,
+        )
+        for sample in (made.samples if made else ())
+    ) or tuple(
+        Sample(name=path.name, job=cuttings.add_file(path), label=label)
+        for path, label in contents.samples
+    )
+    meaning = [variants[0].model_dump()["files"], prepared.recipe, prepared.labels]
+    content = digest_of(json.dumps(meaning, sort_keys=True).encode())[:12]
+    release = _release(
+        version=default_version(content) if contents.version is None else contents.version,
+        variants=tuple(variants),
+        recipe=prepared.recipe,
+        labels=labels_file,
+        samples=samples,
+    )
+    digest = cuttings.add_blob(release.encode())
+    return Packed(release, digest, cuttings, content, loads, made.loaded if made else None)
+
+
+def _wants_scaling(loaded: ipc.Loaded, prepared: Prepared) -> bool:
+    """Whether it gives predictions from what looks like a picture, and cannot prepare one."""
+    recipe, (first, *others) = prepared.recipe, loaded["inputs"] or [{"shape": ()}]
+    if others or len(shape := first["shape"]) != 4 or first["datatype"] == "UINT8":
+        return False
+    unscaled = "mean" not in recipe.get("picture", {}) and "raw" not in recipe
+    return bool(prepared.labels or "task" in recipe) and unscaled and 3 in (shape[1], shape[3])
+
+
+def default_version(content: str) -> str:
+    return content[:8]
+
+
+async def _optimize(
+    model: Path, platforms: Sequence[Platform], scratch: Path, notify: Notify
+) -> list[Report]:
+    from modeldrop.compiler.driver import optimize
+
+    if not platforms:
+        raise Rejected(
+            Code.NOT_FOUND, "--optimize builds for the target's devices, and none has reported yet"
+        )
+    paths = await asyncio.to_thread(
+        optimize, model, platforms, scratch, lambda text: notify(Notice("note", text))
+    )
+    return [inspect(path) for path in paths]
+
+
+def _variant(
+    report: Report, paths: dict[str, Path], others: Sequence[Variant], cuttings: Cuttings
+) -> Variant:
+    same = sum(other.runtime == report.runtime for other in others)
+    return Variant(
+        name=f"{report.runtime}-{same + 1}" if same else report.runtime,
+        runtime=report.runtime,
+        files={role: cuttings.add_file(path) for role, path in paths.items()},
+        needs=report.needs,
+    )
+
+
+async def _samples(
+    variants: Sequence[Variant],
+    loads: dict[str, ipc.Load],
+    contents: Contents,
+    here: Platform,
+    notify: Notify,
+) -> Samples | None:
+    if not loads:
+        why = variants[0].obstacle(here)
+        text = f"the model cannot be run here ({why}), so devices have no outputs to compare with"
+        notify(Notice("note", text))
+        return None
+    try:
+        made = await make_samples(next(iter(loads.values())), contents.samples)
+    except ModeldropError as error:
+        if error.code in (Code.WORKER_CRASHED, Code.TIMEOUT, Code.LOAD_FAILED):
+            raise Rejected(Code.BAD_MODEL, f"the model does not run here: {error}") from None
+        raise
+    for note in made.notes:
+        notify(Notice("note", note))
+    return made
+
+
+def _release(**fields: Any) -> Release:
+    try:
+        release = Release(**fields)
+    except ValidationError:
+        raise Rejected(
+            Code.BAD_INPUT,
+            f"{fields['version']!r} is not a valid version: use up to 64 letters, digits, "
+            "'.', '_', '+' and '-', starting with a letter or digit",
+        ) from None
+    if (size := len(release.encode())) > MAX_BLOB_BYTES:
+        raise Rejected(
+            Code.TOO_LARGE,
+            f"the release's description has {size} bytes, and the limit is {MAX_BLOB_BYTES}: "
+            "use fewer samples or a smaller recipe",
+        )
+    return release

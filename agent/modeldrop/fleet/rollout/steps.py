@@ -1,0 +1,191 @@
+"""A rollout's steps: a deployment for each device, forward in its wave or back after a halt.
+
+They are all the state that a rollout has, so any machine with the key can take it over.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from modeldrop.fleet.deploy import publish as publishing
+from modeldrop.fleet.deploy.confirm import DeploymentError, DeviceOutcome, Outcome, Waiting, judge
+from modeldrop.fleet.deploy.context import Desk
+from modeldrop.fleet.deploy.draft import issued_now
+from modeldrop.protocol.deployment import (
+    REMOVE,
+    Deployment,
+    Gates,
+    Halt,
+    Past,
+    Ranked,
+    is_spent,
+)
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.topics import device_target
+
+_MAX_REASON_CHARS = 400
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Those of one rollout that still stand, by device."""
+
+    forward: dict[str, Deployment]
+    back: dict[str, Deployment]
+
+    @classmethod
+    def read(cls, work: Desk) -> Self:
+        return cls.among(work.claims(), work.target)
+
+    @classmethod
+    def among(cls, newest: Mapping[str, Ranked], target: str, sequence: int | None = None) -> Self:
+        """The rollout to `target` with this sequence, or else its newest."""
+        standing = [
+            d
+            for d in (claim.deployment for claim in newest.values())
+            if d.is_step and d.rollout and d.rollout.target == target and not is_spent(d, newest)
+        ]
+        sequence = sequence or max(map(rollout_sequence, standing), default=0)
+        steps = cls({}, {})
+        for step in standing:
+            if rollout_sequence(step) == sequence:
+                side = steps.back if step.rollout and step.rollout.halt else steps.forward
+                side[step.target.removeprefix("devices/")] = step
+        return steps
+
+    @classmethod
+    def by_target(cls, newest: Mapping[str, Ranked]) -> dict[str, Self]:
+        """The newest rollout to each target that has had one."""
+        plans = (claim.deployment.rollout for claim in newest.values() if claim.deployment.is_step)
+        return {t: cls.among(newest, t) for t in sorted({plan.target for plan in plans if plan})}
+
+    def any_forward(self) -> Deployment | None:
+        return next(iter(self.forward.values()), None)
+
+    def halt(self) -> Halt | None:
+        return next((step.rollout.halt for step in self.back.values() if step.rollout), None)
+
+
+def rollout_sequence(step: Deployment) -> int:
+    return step.sequence - bool(step.rollout and step.rollout.halt)
+
+
+def forward_step(whole: Deployment, device: str, wave: int, earlier: Sequence[Past]) -> Deployment:
+    """Its history is the device's own, so that a halt knows where that device came from."""
+    assert whole.rollout
+    return whole.model_copy(
+        update={
+            "target": device_target(device),
+            "history": tuple(earlier),
+            "versions": {v: content for v, content in whole.versions.items() if v == whole.version},
+            "rollout": whole.rollout.model_copy(update={"wave": wave}),
+        }
+    )
+
+
+def back_step(step: Deployment, reason: str) -> Deployment:
+    """It outranks the step, and no deployment that an operator has made since."""
+    assert step.rollout and step.release and step.version
+    sequence, past = step.sequence + 1, step.history[0] if step.history else None
+    changed_interface = step.gates.interface_since == step.sequence
+    halt = Halt(release=step.release, version=step.version, reason=reason[:_MAX_REASON_CHARS])
+    return Deployment(
+        target=step.target,
+        model=step.model,
+        sequence=sequence,
+        issued_at=issued_now(),
+        **past.model_dump(include={"release", "version", "mirror"}) if past else {"action": REMOVE},
+        history=step.history[1:],
+        versions=step.versions,
+        gates=Gates(
+            probation_s=0,
+            interface_since=sequence if changed_interface else step.gates.interface_since,
+        ),
+        rollout=step.rollout.model_copy(update={"halt": halt}),
+    )
+
+
+async def publish(work: Desk, steps: Iterable[Deployment]) -> set[str]:
+    """Return their envelopes' digests. A device that has a newer deployment keeps that."""
+    envelopes = set()
+
+    async def one(step: Deployment) -> None:
+        try:
+            envelopes.add(digest_of(await publishing.publish(work.view, work.signer, step)))
+        except Rejected as error:
+            if error.code != Code.CONFLICT:
+                raise
+
+    await publishing.for_each(steps, one, at_once=64)
+    return envelopes
+
+
+async def sign_back(work: Desk, steps: Steps, reason: str) -> dict[str, Deployment]:
+    """Give each device, offline or not, what it had. Return every step back."""
+    back = {device: back_step(step, reason) for device, step in steps.forward.items()}
+    await publish(work, back.values())
+    return steps.back | back
+
+
+async def wait_until_back(
+    work: Desk, back: Mapping[str, Deployment], timeout_s: float
+) -> list[DeviceOutcome]:
+    ends = time.monotonic() + timeout_s
+    while True:
+        await work.view.catch_up()
+        began, devices = time.monotonic(), work.view.devices
+        outcomes = [
+            judge(devices[name], step, work.signer.id, "serving")
+            if name in devices
+            else DeviceOutcome(name, "offline")
+            for name, step in sorted(back.items())
+        ]
+        if began > ends or not any(outcome.state == "waiting" for outcome in outcomes):
+            return outcomes
+        await work.view.rest(began, ends)
+
+
+async def call_off(work: Desk, steps: Steps, waiting: Waiting) -> Outcome:
+    """Halt a rollout because its operator says so."""
+    step = steps.any_forward()
+    assert step
+    work.note(f"this halts the unfinished rollout of version {step.version}")
+    back = await sign_back(work, steps, "an operator rolled it back")
+    devices = await wait_until_back(work, back, waiting.timeout_s) if waiting.until else []
+    states = {device.state for device in devices}
+    state = "failed" if "failed" in states else "unconfirmed" if "waiting" in states else "done"
+    wishes = {(way.version, way.release) for way in back.values()}
+    version, release = wishes.pop() if len(wishes) == 1 else (None, None)
+    outcome = Outcome(
+        state if waiting.until else "published",
+        work.model,
+        work.target,
+        step.sequence + 1,
+        version,
+        release,
+        tuple(devices),
+    )
+    if behind := next((d for d in devices if d.state in ("failed", "waiting")), None):
+        why = f"{behind.device} is not back: {behind.detail or behind.phase or 'it says nothing'}"
+        raise DeploymentError(behind.code or Code.TIMEOUT, why, outcome)
+    return outcome
+
+
+async def clear_spent(work: Desk) -> None:
+    """Leave one deployment for the whole target, and none for each of its devices."""
+    view, claims = work.view, work.claims()
+    shown = dict(view.desired.get(work.model, {}))
+
+    async def clear(target: str) -> None:
+        if view.desired[work.model].get(target) == shown[target]:
+            # A spent step decides nothing, so it does no harm where we may not clear it.
+            with contextlib.suppress(Rejected):
+                await view.connection.retain(
+                    view.connection.topics.desired(target, work.model), b""
+                )
+
+    spent = [target for target, claim in claims.items() if is_spent(claim.deployment, claims)]
+    await publishing.for_each(spent, clear, at_once=64)

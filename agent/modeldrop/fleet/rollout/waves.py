@@ -1,0 +1,150 @@
+"""Who goes in which wave of a rollout, and whether a device has passed. No I/O."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.deploy.confirm import DeviceOutcome, judge
+from modeldrop.fleet.deploy.draft import failed_releases
+from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.protocol.deployment import (
+    MAX_HISTORY,
+    Claim,
+    Deployment,
+    Past,
+    R,
+    RolloutPlan,
+    winner,
+)
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.status import ModelHealth, ModelStatus
+from modeldrop.protocol.topics import device_target
+
+QUEUED = "queued"
+_EVERYONE = "100%"
+_MAX_WAVES = 32
+_WAVE = re.compile(r"[0-9]{1,9}|[0-9]{1,3}(\.[0-9]{1,6})?%")
+
+
+def parse(waves: str | Sequence[str | int]) -> tuple[str, ...]:
+    """Each wave says how many devices have the release once it ends. The last is always all."""
+    given = waves.split(",") if isinstance(waves, str) else waves
+    words, last = [str(word).strip() for word in given], {True: Fraction(), False: Fraction()}
+    for number, word in enumerate(words, 1):
+        share = word.endswith("%")
+        size = Fraction(word.removesuffix("%")) if _WAVE.fullmatch(word) else Fraction()
+        if not size or (share and size > 100):
+            raise Rejected(
+                Code.BAD_INPUT,
+                f"{word!r} is not a wave: give a number of devices or a share, as in 1,10%,100%",
+            )
+        if size <= last[share] or last[True] == 100 or number > _MAX_WAVES:
+            raise Rejected(
+                Code.BAD_INPUT,
+                f"wave {word} adds no device: a wave counts those before it too, so each must be "
+                f"larger than the last, and there may be {_MAX_WAVES}",
+            )
+        last[share] = size
+    return tuple(words if last[True] == 100 else [*words, _EVERYONE])
+
+
+def goal(wave: str, devices: int) -> int:
+    if wave.endswith("%"):
+        return math.ceil(Fraction(wave[:-1]) * devices / 100)
+    return min(int(wave), devices)
+
+
+def in_turn(devices: Iterable[Device], version: str | None) -> list[Device]:
+    """The same on every machine, other canaries for each version, and each kind of CPU early."""
+    shuffled = sorted(devices, key=lambda d: digest_of(f"{version} {d.name}".encode()))
+    before, places = Counter[object](), {}
+    for device in shuffled:
+        cpu = device.status.cpu if device.status else None
+        kind = cpu and (cpu.arch, cpu.model)
+        places[device.name] = before[kind]
+        before[kind] += 1
+    return sorted(shuffled, key=lambda device: places[device.name])
+
+
+def obeyed(device: Device, claims: Mapping[str, R]) -> R | None:
+    targets = device.targets
+    return winner((claims[target] for target in targets if target in claims), targets)
+
+
+def way_back(device: Device, model: str, claims: Mapping[str, Claim]) -> tuple[Past, ...]:
+    """What the device is to have if the rollout halts, and the history behind that."""
+    claim, refused = obeyed(device, claims), failed_releases([device], model)
+    releases = claim.deployment.proved_releases() if claim else ()
+    return tuple(past for past in releases if past.release not in refused)[:MAX_HISTORY]
+
+
+def bystander(
+    device: Device, whole: Deployment, claims: Mapping[str, Claim], signer: Signer
+) -> DeviceOutcome:
+    """Where a device stands that is in no wave yet. Only a `queued` one may join."""
+    name, claim = device.name, obeyed(device, claims)
+    report = device.models.get(whole.model) or ModelStatus()
+    if claim and (claim.deployment.pin or claim.deployment.sequence > whole.sequence):
+        held = claim.deployment
+        what = f"version {held.version}" if held.version else "a removal"
+        state, how = ("pinned", "is pinned to") if held.pin else ("outranked", "has moved on to")
+        return DeviceOutcome(name, state, detail=f"{held.target} {how} {what}")
+    if (own := claims.get(device_target(name))) and own.deployment.sequence > whole.sequence:
+        return DeviceOutcome(name, "outranked", detail="its part in the rollout was withdrawn")
+    if device.state != "online":
+        return DeviceOutcome(name, "offline", detail="it catches up once it is back")
+    if report.update and report.update.pin:
+        return DeviceOutcome(name, "pinned", detail=f"{report.update.target} is pinned")
+    if device.status and signer.id not in device.status.keys:
+        why = f"it does not trust key {signer.id}"
+        return DeviceOutcome(name, "skipped", code=Code.UNTRUSTED_KEY, detail=why)
+    if serving := report.serving:
+        unknown = claim is None or (
+            serving.key_id not in signer.trusted and serving.sequence > claim.deployment.sequence
+        )
+        if unknown:
+            why = (
+                f"no deployment under your keys stands for its version {serving.version}, so a "
+                "halt could not bring that back (if the broker lost it, push it again; if another "
+                "key signed it, name that with --trust)"
+            )
+            return DeviceOutcome(name, "blocked", detail=why)
+    return DeviceOutcome(name, QUEUED)
+
+
+def member(device: Device, step: Deployment, key_id: str | None) -> DeviceOutcome:
+    """Where a device stands that was given the release. `done` is past every gate."""
+    plan = step.rollout
+    assert plan
+    outcome = replace(judge(device, step, key_id, "active"), wave=plan.wave)
+    if outcome.state != "done":
+        return outcome
+    if device.state != "online" or not device.health:
+        return replace(outcome, state="offline", detail=None)
+    if plan.max_error_rate is None and plan.max_p99_ms is None and not plan.min_jobs:
+        return outcome
+    health = device.health.models.get(step.model)
+    if not health or health.release != step.release or health.on_probation:
+        return replace(outcome, state="waiting", detail="its health is due")
+    if health.release_jobs < plan.min_jobs:
+        jobs = f"it has had {health.release_jobs} of {plan.min_jobs} jobs"
+        return replace(outcome, state="waiting", detail=jobs)
+    if why := _breach(health, plan):
+        return replace(outcome, state="failed", code=Code.OVER_BUDGET, detail=why)
+    return (
+        outcome if health.release_jobs else replace(outcome, detail="no job has tried the limits")
+    )
+
+
+def _breach(health: ModelHealth, plan: RolloutPlan) -> str | None:
+    jobs, errors, rate = health.release_jobs, health.release_errors, plan.max_error_rate
+    if rate is not None and errors > Fraction(str(rate)) * jobs:
+        return f"{errors} of {jobs} jobs ended in an error, and the limit is {100 * rate:g}%"
+    if plan.max_p99_ms and health.p99_ms and health.p99_ms > plan.max_p99_ms:
+        return f"its p99 is {health.p99_ms:g} ms, and the limit is {plan.max_p99_ms:g} ms"
+    return None

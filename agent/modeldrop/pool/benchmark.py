@@ -1,0 +1,155 @@
+"""Timing a release's variants, threads and workers on this machine."""
+
+import asyncio
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modeldrop.pool.activity import Activity
+from modeldrop.pool.allocation import Plan
+from modeldrop.pool.machine import Machine, read_line
+from modeldrop.pool.pool import Pool
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.status import Timing
+from modeldrop.worker import ipc
+from modeldrop.worker.ipc import Kind
+
+_SECONDS_EACH = 0.15
+_RUNS_EACH = 5
+_HOPELESS = 2.5
+"""A variant this many times slower than another, on one thread, gets no more."""
+_CLOSE = 2.0
+"""On a shared host, one timing in ten or twenty comes out nearly this much too slow."""
+_MAX_WAITING = 0.2
+"""The share of their time that threads may wait for a CPU, in a timing that we keep."""
+
+
+class _Spoiled(Exception):
+    """Live jobs ran through nearly all of a timing."""
+
+
+@dataclass
+class Findings:
+    timings: dict[Plan, Timing] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+    """Variants that did not run, and why."""
+    peaceful: bool = True
+    """False if other programs or live jobs took the CPU: such timings are not worth keeping."""
+
+
+@dataclass
+class Tuner:
+    """Each candidate gets new workers, since some runtimes cannot change their thread count."""
+
+    loads: Mapping[str, ipc.Load]
+    """By variant."""
+    machine: Machine
+    sample: str | None = None
+    objective: str = "latency"
+    threads: int | None = None
+    max_workers: int = 256
+    budget_s: float = 10.0
+    activity: Activity = field(default_factory=Activity)
+    background: bool = False
+    exhaustive: bool = False
+    on_timing: Callable[[Timing], None] = lambda timing: None
+
+    async def run(self) -> Findings:
+        """The likeliest candidates go first, so that a budget that runs out costs little."""
+        findings = Findings()
+        try:
+            with self.activity.recording(), contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.budget_s):
+                    await self._race(findings)
+        except _Spoiled:
+            return Findings(peaceful=False)
+        return findings
+
+    async def _race(self, findings: Findings) -> None:
+        for variant in self.loads:
+            await self._time(Plan(variant, self.threads or 1), findings)
+        firsts = sorted(findings.timings.values(), key=lambda timing: timing.latency_ms)
+        hopeful = [
+            timing.variant
+            for timing in firsts
+            if self.exhaustive or timing.latency_ms < _HOPELESS * firsts[0].latency_ms
+        ]
+        for threads, workers in self._shapes():
+            for variant in hopeful:
+                if Plan(variant, threads, workers) not in findings.timings:
+                    await self._time(Plan(variant, threads, workers), findings)
+        # Where rival plans are close, one noisy moment should not decide.
+        for cpus in {plan.cpus for plan in findings.timings}:
+            rivals = {p: t.jobs_per_s for p, t in findings.timings.items() if p.cpus == cpus}
+            close = [plan for plan, rate in rivals.items() if rate * _CLOSE > max(rivals.values())]
+            if len(close) > 1:
+                for plan in close:
+                    await self._time(plan, findings)
+
+    def _shapes(self) -> list[tuple[int, int]]:
+        cpus = self.machine.cpus
+        steps = range(1, cpus + 1) if self.exhaustive else (2, 4, 3, 8, 6, 16, 12, 32, 24)
+        counts = [n for n in dict.fromkeys((len(self.machine.big), cpus, *steps)) if n <= cpus]
+        choices = [self.threads] if self.threads else [1, *counts]
+        alone = [(threads, 1) for threads in choices]
+        if self.objective != "throughput":
+            return alone
+        together = [
+            (threads, min(busy // threads, self.max_workers))
+            for busy in sorted(counts, reverse=True)
+            for threads in choices
+            if busy >= threads and (threads == choices[0] or busy == cpus)
+        ]
+        return together + alone
+
+    async def _time(self, plan: Plan, findings: Findings) -> None:
+        load = self.loads[plan.variant].copy()
+        load["threads"] = plan.threads
+        pool = Pool(load, plan, cpus=self.machine.affinity(plan.cpus), background=self.background)
+        request = ipc.Time(seconds=_SECONDS_EACH, runs=_RUNS_EACH, sample=self.sample)
+        if known := [
+            t.latency_ms for p, t in findings.timings.items() if p.variant == plan.variant
+        ]:
+            request["runs"] = _RUNS_EACH if min(known) < 100 else 2
+        try:
+            await pool.fill()
+            began, waited_s = time.monotonic(), _waiting_s(pool)
+            replies = await asyncio.gather(
+                *(w.call(Kind.TIME, request, timeout_s=self.budget_s + 1) for w in pool.workers)
+            )
+            waited_s = _waiting_s(pool) - waited_s
+            elapsed_s = time.monotonic() - began
+        except ModeldropError as error:
+            if not known:
+                findings.failed[plan.variant] = str(error)
+            return
+        finally:
+            await pool.stop()
+        medians = []
+        for reply in replies:
+            spans = self.activity.undisturbed(reply.meta["spans"])
+            if len(spans) < max(request["runs"], len(reply.meta["spans"]) // 2):
+                raise _Spoiled
+            medians.append(max(1e-6, statistics.median(end - start for start, end in spans)))
+        if plan.cpus <= self.machine.cpus and waited_s > _MAX_WAITING * elapsed_s * plan.cpus:
+            findings.peaceful = False
+        timing = Timing(
+            variant=plan.variant,
+            runtime=load["runtime"],
+            threads=plan.threads,
+            workers=plan.workers,
+            latency_ms=round(1000 * statistics.mean(medians), 4),
+            jobs_per_s=round(sum(1 / median for median in medians), 2),
+        )
+        if plan not in findings.timings or timing.latency_ms < findings.timings[plan].latency_ms:
+            findings.timings[plan] = timing
+        self.on_timing(timing)
+
+
+def _waiting_s(pool: Pool) -> float:
+    """How long the workers' threads have been ready to run with no CPU to run on."""
+    paths = (path for w in pool.workers for path in Path(f"/proc/{w.pid}/task").glob("*/schedstat"))
+    return sum(int(row[1]) for path in paths if len(row := read_line(path).split()) > 1) / 1e9

@@ -1,0 +1,264 @@
+"""One worker process, seen from its parent: requests in order, each under a deadline."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple, Self, cast
+
+from modeldrop.protocol.errors import Code, error_for
+from modeldrop.worker import ipc
+from modeldrop.worker.ipc import Failure, Kind
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LIMITS = ipc.Limits(
+    max_tensor_bytes=256 << 20,
+    max_picture_pixels=50_000_000,
+    max_result_bytes=16 << 20,
+    max_sequences=16,
+    sequence_idle_s=60.0,
+)
+# An allow list, so that no secret and no systemd socket reaches native code.
+_INHERITED = ("PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "OPENBLAS_", "QEMU_")
+_BUFFER_BYTES = 64 * 1024
+_SOCKET_BYTES = 1 << 20
+
+
+class Reply(NamedTuple):
+    meta: Any
+    body: bytes
+
+
+Outcome = Reply | Failure | None
+"""None: the worker ended before it began this request."""
+
+
+class Worker(asyncio.BufferedProtocol):
+    """Make one with `start`, and always `stop` it."""
+
+    loaded: ipc.Loaded
+    _transport: asyncio.Transport
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.pid = process.pid
+        self.alive = True
+        self.died_busy = False
+        self.on_death: Callable[[Worker, Failure], None] | None = None
+        self.pending: deque[tuple[Callable[[Outcome], None], float]] = deque()
+        self._process = process
+        self._loop = asyncio.get_running_loop()
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._filled = 0
+        self._unsent: list[bytes] = []
+        self._deadline = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._overran = False
+        self._last_words = b""
+        self._ended = asyncio.Event()
+        self._reaper: asyncio.Task[None] | None = None
+        assert process.stdout
+        self._output = process.stdout
+        os.set_blocking(self._output.fileno(), False)
+        self._loop.add_reader(self._output.fileno(), self._read_output)
+
+    @classmethod
+    async def start(
+        cls,
+        load: ipc.Load,
+        *,
+        timeout_s: float = 120.0,
+        cpus: Collection[int] = (),
+        background: bool = False,
+        python: str = sys.executable,
+    ) -> Self:
+        """Start a process and load the model. A `background` worker yields the CPU to any other."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+            try:
+                process = _spawn(python, theirs.fileno(), cpus, background)
+            except OSError as error:
+                ours.close()
+                raise error_for(Code.MODEL_UNAVAILABLE, f"cannot start a worker: {error}") from None
+        worker = cls(process)
+        connecting = asyncio.ensure_future(
+            worker._loop.create_unix_connection(lambda: worker, sock=ours)
+        )
+        try:
+            await asyncio.shield(connecting)
+            worker.loaded = (await worker.call(Kind.LOAD, load, timeout_s=timeout_s)).meta
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    def send(
+        self, kind: Kind, meta: Any, body: bytes, timeout_s: float, done: Callable[[Outcome], None]
+    ) -> None:
+        """Queue a request on a live worker. Its time starts when those before it are answered."""
+        self.pending.append((done, timeout_s))
+        head = ipc.head(kind, meta, len(body))
+        if len(self.pending) == 1:
+            self._watch(timeout_s)
+            # A large copy costs more in page faults than a second system call does.
+            for part in (head, memoryview(body)) if len(body) > _SOCKET_BYTES else (head + body,):
+                self._transport.write(part)
+            return
+        # It has work in hand, so these can share a system call with those that follow.
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += head, body
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
+
+    async def call(self, kind: Kind, meta: Any, body: bytes = b"", *, timeout_s: float) -> Reply:
+        """Send a request and wait for it. A failure is raised."""
+        outcome: Outcome = None
+        if self.alive:
+            future: asyncio.Future[Outcome] = self._loop.create_future()
+            self.send(
+                kind,
+                meta,
+                body,
+                timeout_s,
+                lambda o: None if future.done() else future.set_result(o),
+            )
+            outcome = await future
+        if isinstance(outcome, Reply):
+            return outcome
+        failure = outcome or Failure(Code.WORKER_CRASHED, "the worker has ended")
+        raise error_for(failure.code, failure.error)
+
+    async def stop(self) -> None:
+        """A worker holds nothing worth saving, so it is simply killed."""
+        self.on_death = None
+        self._process.kill()
+        await self._ended.wait()
+
+    def _watch(self, timeout_s: float) -> None:
+        # One timer that re-arms itself costs less than a timer for each job.
+        self._deadline = self._loop.time() + timeout_s
+        if self._timer is None or self._timer.when() > self._deadline:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(self._deadline, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        self._timer = None
+        if not self.pending:
+            return
+        if self._loop.time() < self._deadline:
+            self._timer = self._loop.call_at(self._deadline, self._check_deadline)
+        else:
+            self._overran = True
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        buffer, start, filled = self._buffer, 0, self._filled + nbytes
+        needed = 0
+        while filled - start >= ipc.HEADER.size:
+            kind, meta_bytes, body_bytes = ipc.HEADER.unpack_from(buffer, start)
+            body_at = start + ipc.HEADER.size + meta_bytes
+            end = body_at + body_bytes
+            if end > filled:
+                needed = end - start
+                break
+            meta = ipc.read_meta(buffer[start + ipc.HEADER.size : body_at])
+            start = end
+            done, _ = self.pending.popleft()
+            if self.pending:
+                self._watch(self.pending[0][1])
+            done(Reply(meta, bytes(buffer[body_at:end])) if kind == Kind.DONE else Failure(*meta))
+        self._filled = filled - start
+        size = max(needed, _BUFFER_BYTES)
+        if size != len(buffer):
+            self._buffer = memoryview(bytearray(size))
+        elif not start:
+            return
+        self._buffer[: self._filled] = buffer[start:filled]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.alive = False
+        if self._timer:
+            self._timer.cancel()
+        self._reaper = self._loop.create_task(self._reap())
+
+    async def _reap(self) -> None:
+        if not self._overran:
+            # The socket closes a moment before the exit status is known.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._process.wait, 1.0)
+        self._process.kill()
+        status = await asyncio.to_thread(self._process.wait)
+        self._read_output()
+        self._loop.remove_reader(self._output.fileno())
+        self._output.close()
+        failure = self._explain(status)
+        pending, self.pending = self.pending, deque()
+        self.died_busy = bool(pending)
+        self._ended.set()
+        if self.on_death:
+            self.on_death(self, failure)
+        for position, (done, _) in enumerate(pending):
+            done(None if position else failure)
+
+    def _explain(self, status: int) -> Failure:
+        if self._overran and self.pending:
+            return Failure(Code.TIMEOUT, f"the worker gave no answer in {self.pending[0][1]:g} s")
+        how = f"died of {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
+        lines = self._last_words.decode(errors="replace").splitlines()
+        said = [line for line in lines if line.strip() and not line.startswith("INFO")]
+        return Failure(Code.WORKER_CRASHED, f"the worker {how}" + (f": {said[-1]}" if said else ""))
+
+    def _read_output(self) -> None:
+        text = self._output.read(_BUFFER_BYTES)
+        if text:
+            self._last_words = (self._last_words + text)[-400:]
+            log.debug("worker %d: %s", self.pid, text.decode(errors="replace").rstrip())
+        elif text is not None:
+            self._loop.remove_reader(self._output.fileno())
+
+
+def _spawn(
+    python: str, descriptor: int, cpus: Collection[int], background: bool
+) -> subprocess.Popen[bytes]:
+    environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+    process = subprocess.Popen(
+        [python, "-P", "-m", "modeldrop.worker", str(descriptor)],
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+        # numpy's BLAS would start a thread per core, for nothing.
+        env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+        # A Ctrl-C is for the parent, which drains its workers first.
+        start_new_session=True,
+    )
+    # Each of these is a preference, which a sandbox may deny.
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{process.pid}/oom_score_adj").write_text("800" if background else "500")
+    with contextlib.suppress(OSError):
+        if background:
+            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+        if cpus:
+            os.sched_setaffinity(process.pid, cpus)
+    return process

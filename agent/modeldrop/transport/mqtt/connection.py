@@ -1,0 +1,381 @@
+"""One connection to a broker, on the event loop: framing, writing and keep-alive."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
+
+from paho.mqtt.client import WebsocketConnectionError
+
+from modeldrop.config.settings import Config
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.transport.mqtt import codec
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, Control, Identity
+
+_BUFFER_BYTES = 256 * 1024
+_MAX_HEAD_BYTES = 1 << 20
+_WEBSOCKET_FRAME_BYTES = 16 * 1024
+_TRIAL_S = 5.0
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_UNSUPPORTED_VERSION, _NOT_ALLOWED_IN = 0x84, (0x85, 0x86, 0x87, 0x8A, 0x8C)
+
+
+class WrongVersion(Unavailable):
+    """The broker says that it lacks this version of MQTT."""
+
+
+class Unanswered(Unavailable):
+    """The broker hung up on CONNECT or said nothing, as one that lacks this version may."""
+
+
+class Listener(Protocol):
+    max_payload_bytes: int
+
+    def next_packet_id(self) -> int: ...
+    def message_arrived(self, message: Message) -> None: ...
+    def publish_answered(self, packet_id: int, reason: int) -> None: ...
+    def request_answered(self, packet_id: int, granted: Sequence[bool]) -> None: ...
+
+
+class Link:
+    """Make one with `open`. It delivers nothing until `start`."""
+
+    def __init__(self, control: Control, stream: Any, v5: bool, listener: Listener) -> None:
+        self.v5 = v5
+        self.resumed = False
+        self.window = 20
+        self.max_packet_bytes = codec.MAX_PACKET_BYTES
+        self.backlog_bytes = 0
+        self.received_bytes = 0
+        self.quick_acks = True
+        self.drained: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[str] = self._loop.create_future()
+        self._accepted: asyncio.Future[Any] = self._loop.create_future()
+        self._control, self._stream, self._listener = control, stream, listener
+        self._plain = type(stream) is socket.socket
+        self._websocket = not isinstance(stream, socket.socket)
+        self._socket: socket.socket = stream._socket if self._websocket else stream
+        self._fd = self._socket.fileno()
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._filled = 0
+        self._oversize: Message | None = None
+        self._skip = 0
+        self._queued: list[bytes] = []
+        self._sending = memoryview(b"")
+        self._blocked = self._reading = False
+        self._started = False
+        self._keepalive_s = float(control.keepalive)
+        self._silent_ticks = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        control.next_id = listener.next_packet_id
+        control.on_connect = self._on_connack
+        control.on_subscribe = control.on_unsubscribe = lambda _c, _u, packet_id, codes, _p: (
+            listener.request_answered(packet_id, [not code.is_failure for code in codes])
+        )
+        self._loop.add_reader(self._fd, self._read)
+        self._send_control()
+
+    @classmethod
+    async def open(
+        cls,
+        config: Config,
+        identity: Identity,
+        v5: bool,
+        listener: Listener,
+        *,
+        trial: bool = False,
+    ) -> Self:
+        """A `trial` of a version gives up on silence sooner: after ten times what dialling took."""
+        broker, control, began = identity.endpoint, Control(config, identity, v5), time.monotonic()
+        try:
+            link = cls(control, await _dial(control), v5, listener)
+        except ssl.SSLCertVerificationError as error:
+            raise Rejected(
+                Code.BROKER_REFUSED,
+                f"the certificate of {broker} is not trusted: {error.verify_message} "
+                "(check ca_file, the host name and the clock)",
+            ) from None
+        except (OSError, WebsocketConnectionError) as error:
+            raise Unavailable(Code.BROKER_UNREACHABLE, f"cannot reach {broker}: {error}") from None
+        try:
+            answers, patience_s = (link._accepted, link.closed), CONNECT_TIMEOUT_S
+            if trial:
+                patience_s = min(patience_s, max(_TRIAL_S, 10 * (time.monotonic() - began)))
+            await asyncio.wait(answers, timeout=patience_s, return_when="FIRST_COMPLETED")
+            link._check_accepted(str(broker))
+        except BaseException:
+            link.close("it did not open")
+            raise
+        return link
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether a packet has begun to arrive and not ended."""
+        return bool(self._filled or self._oversize)
+
+    def start(self) -> None:
+        if self.closed.done():
+            return
+        self._started = True
+        self._timer = self._loop.call_later(self._keepalive_s / 2, self._keep_alive)
+        self._loop.add_reader(self._fd, self._read)
+        self._read(buffered=True)
+
+    def subscribe(self, filters: Sequence[tuple[str, int]]) -> int:
+        packet_id = self._control.subscribe(list(filters))[1]
+        self._send_control()
+        return packet_id or 0
+
+    def unsubscribe(self, filters: Sequence[str]) -> int:
+        packet_id = self._control.unsubscribe(list(filters))[1]
+        self._send_control()
+        return packet_id or 0
+
+    async def disconnect(self) -> None:
+        """Say goodbye, which drops the will."""
+        if not self.closed.done():
+            self._control.disconnect()
+            self._send_control()
+            self.flush()
+            # Closing first could reset the connection, and lose what the broker has yet to read.
+            await asyncio.wait([self.closed], timeout=1)
+
+    def write(self, data: bytes, at_once: bool = False) -> None:
+        """What is written in one turn of the loop leaves in one system call, unless `at_once`."""
+        if not (self._queued or self._blocked or self._reading):
+            if at_once and self._plain:
+                # An error is left for `flush` to meet, since that may call our listener back.
+                with contextlib.suppress(OSError):
+                    data = data[self._socket.send(data) :]
+                if not data:
+                    return
+            self._loop.call_soon(self.flush)
+        self._queued.append(data)
+        self.backlog_bytes += len(data)
+
+    def flush(self) -> None:
+        while (self._sending or self._queued) and not self.closed.done():
+            if not self._sending:
+                # A large payload goes by itself: copying it would cost more than a system call.
+                queued = self._queued
+                large = (n for n, data in enumerate(queued) if len(data) > _BUFFER_BYTES)
+                count = next(large, len(queued)) or 1
+                self._sending = memoryview(b"".join(queued[:count]))
+                del queued[:count]
+            try:
+                # After a short write, TLS and WebSockets must be offered the same bytes again.
+                sent = self._stream.send(
+                    self._sending[:_WEBSOCKET_FRAME_BYTES] if self._websocket else self._sending
+                )
+            except _WOULD_BLOCK:
+                sent = 0
+            except OSError as error:
+                # The broker's last words, such as a TLS alert, say more than a broken pipe does.
+                self._blocked = True
+                self._read()
+                return self.close(str(error))
+            if not sent:
+                if not self._blocked:
+                    self._blocked = True
+                    self._loop.add_writer(self._fd, self._writable)
+                return None
+            self._sending = self._sending[sent:] or memoryview(b"")
+            self.backlog_bytes -= sent
+        if self._blocked and not self.closed.done():
+            self._blocked = False
+            self._loop.remove_writer(self._fd)
+        return self.drained()
+
+    def close(self, why: str) -> None:
+        if self.closed.done():
+            return
+        self.closed.set_result(why)
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        if self._timer:
+            self._timer.cancel()
+        self._socket.close()
+        self._queued.clear()
+        self._sending = memoryview(b"")
+
+    def _on_connack(self, _client: Any, _data: Any, flags: Any, reason: Any, offer: Any) -> None:
+        if self._accepted.done():
+            return
+        self.resumed = flags.session_present
+        self.window = min(getattr(offer, "ReceiveMaximum", self.window), 256)
+        self.max_packet_bytes = getattr(offer, "MaximumPacketSize", self.max_packet_bytes)
+        self._keepalive_s = getattr(offer, "ServerKeepAlive", 0) or self._keepalive_s
+        self._accepted.set_result(reason)
+        self._loop.remove_reader(self._fd)
+
+    def _check_accepted(self, broker: str) -> None:
+        if not self._accepted.done():
+            if self.closed.done():
+                raise Unanswered(
+                    Code.BROKER_UNREACHABLE,
+                    f"{broker} did not accept the connection: {self.closed.result()} "
+                    "(does it expect TLS, or a client certificate?)",
+                )
+            raise Unanswered(Code.BROKER_UNREACHABLE, f"{broker} does not answer")
+        reason = self._accepted.result()
+        if reason.value in _NOT_ALLOWED_IN:
+            raise Rejected(
+                Code.BROKER_REFUSED,
+                f"{broker} refused the connection: {reason} (check username and password_file)",
+            )
+        if reason.is_failure:
+            kind = WrongVersion if reason.value == _UNSUPPORTED_VERSION else Unavailable
+            raise kind(Code.BROKER_UNREACHABLE, f"{broker} refused the connection: {reason}")
+
+    def _send_control(self) -> None:
+        for packet in self._control.written:
+            self.write(packet)
+        self._control.written.clear()
+
+    def _writable(self) -> None:
+        # On a slow uplink our ping waits behind a large message, but the peer is taking bytes.
+        self._silent_ticks = 0
+        self.flush()
+
+    def _keep_alive(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks > 3:
+            return self.close(f"it was silent for {self._keepalive_s * 1.5:g} s")
+        self._timer = self._loop.call_later(self._keepalive_s / 2, self._keep_alive)
+        return self.write(codec.PINGREQ)
+
+    def _read(self, buffered: bool = False) -> None:
+        try:
+            if buffered:
+                self._parse()
+            while not self.closed.done():
+                count = self._receive(self._buffer[self._filled :])
+                if not count:
+                    return self.close("the broker closed the connection")
+                self._filled += count
+                self.received_bytes += count
+                self._silent_ticks, self._reading = 0, True
+                try:
+                    self._parse()
+                finally:
+                    self._reading = False
+                if self._queued and not self._blocked:
+                    self.flush()
+                if self.closed.done():
+                    break
+                # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, self.quick_acks)
+                if self._plain or not self._started or not self._stream.pending():
+                    break
+        except _WOULD_BLOCK:
+            if not self._plain and not self.closed.done() and self._stream.pending():
+                self._loop.call_soon(self._read)
+        except (OSError, codec.Malformed) as error:
+            self.close(str(error))
+        return None
+
+    def _receive(self, into: memoryview) -> int:
+        if not self._websocket:
+            return self._socket.recv_into(into)
+        data = self._stream.recv(len(into))
+        into[: len(data)] = data
+        return len(data)
+
+    def _parse(self) -> None:
+        buffer, at, filled, needed = self._buffer, 0, self._filled, 0
+        listener = self._listener
+        try:
+            while at < filled and (self._started or not self._accepted.done()):
+                if self._oversize:
+                    skipped = min(self._skip, filled - at)
+                    at, self._skip = at + skipped, self._skip - skipped
+                    if not self._skip:
+                        message, self._oversize = self._oversize, None
+                        listener.message_arrived(message)
+                    continue
+                found = codec.read_length(buffer, at + 1, filled)
+                if found is None:
+                    break
+                start, first, (size, body) = at, buffer[at], found
+                end, kind = body + size, first & 0xF0
+                if kind == codec.PUBLISH and self._started:
+                    if end > filled and size <= listener.max_payload_bytes:
+                        needed = end - at
+                        break
+                    head = codec.read_publish(first, buffer, body, min(end, filled), self.v5)
+                    if head is None and end <= filled:
+                        raise codec.Malformed("the broker sent a message that is cut short")
+                    if head is None and filled - at < _MAX_HEAD_BYTES:
+                        needed = _MAX_HEAD_BYTES
+                        break
+                    if head is None:
+                        # Properties without end: keep the topic and the id, to answer it.
+                        head = codec.read_publish(first, buffer, body, filled, False)
+                        assert head
+                    message, payload = head
+                    if end - payload > listener.max_payload_bytes:
+                        message.discarded_bytes = self._skip = end - payload
+                        message.payload = bytes(buffer[payload : min(payload + 512, end, filled)])
+                        at, self._oversize = payload, message
+                    elif end > filled:
+                        needed = end - at
+                        break
+                    else:
+                        at, message.payload = end, bytes(buffer[payload:end])
+                        listener.message_arrived(message)
+                elif end > filled:
+                    if size > _BUFFER_BYTES // 2:
+                        raise codec.Malformed("the reply is not MQTT")
+                    break
+                elif kind == codec.PUBACK and size >= 2:
+                    at, reason = end, buffer[body + 2] if size > 2 else 0
+                    listener.publish_answered(buffer[body] << 8 | buffer[body + 1], reason)
+                elif kind == codec.DISCONNECT:
+                    reason = buffer[body] if size else 0
+                    raise codec.Malformed(f"the broker disconnected with reason {reason:#04x}")
+                else:
+                    at = end
+                    if kind != codec.PINGRESP and not self._control.feed(bytes(buffer[start:at])):
+                        raise codec.Malformed("the reply is not MQTT")
+        finally:
+            self._filled = filled - at
+            size = max(needed, self._filled + 1, _BUFFER_BYTES)
+            if size > len(buffer) or (size < len(buffer) and at):
+                self._buffer = memoryview(bytearray(size))
+            if self._filled and (at or self._buffer is not buffer):
+                self._buffer[: self._filled] = buffer[at:filled]
+
+
+async def _dial(control: Control) -> Any:
+    """In a thread that nobody joins, so that a stop never waits for a name lookup."""
+    loop = asyncio.get_running_loop()
+    opened: asyncio.Future[Any] = loop.create_future()
+
+    def settle(outcome: Any) -> None:
+        if isinstance(outcome, Exception):
+            if not opened.cancelled():
+                opened.set_exception(outcome)
+        elif opened.cancelled():
+            outcome.close()
+        else:
+            opened.set_result(outcome)
+
+    def dial() -> None:
+        try:
+            outcome = control.dial()
+        except (OSError, WebsocketConnectionError, ModeldropError) as error:
+            outcome = error
+        except ValueError as error:
+            outcome = Rejected(Code.BAD_CONFIG, f"cannot connect with these settings: {error}")
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, outcome)
+
+    threading.Thread(target=dial, name="dial", daemon=True).start()
+    return await opened

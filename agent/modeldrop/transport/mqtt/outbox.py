@@ -1,0 +1,116 @@
+"""QoS 1 messages from the moment we publish them until the broker has taken them."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.transport.mqtt import codec
+from modeldrop.transport.mqtt.connection import Link
+from modeldrop.transport.mqtt.rate_limit import Pace
+
+Done = Callable[[ModeldropError | None], None]
+_SMALL_BYTES = 32 * 1024
+"""Copying this much costs less than a system call."""
+_REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
+
+
+@dataclass(slots=True, eq=False)
+class Outgoing:
+    topic: str
+    payload: bytes
+    retain: bool
+    props: bytes
+    done: Done | None
+    lives: int
+    """How many connections may end with it in flight."""
+    qos: int = 1
+    """A QoS 0 message waits here only for its turn under a pace."""
+    suspect: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + len(self.topic) + len(self.props) + 256
+
+
+class Outbox:
+    def __init__(
+        self, next_id: Callable[[], int], max_packet_bytes: int | None, per_s: float | None = None
+    ) -> None:
+        self.pace = Pace(per_s)
+        self.on_turn: Callable[[], None] = lambda: None
+        """Called when the pace lets the next message go."""
+        self._timer: asyncio.TimerHandle | None = None
+        self.size_bytes = 0
+        self.in_flight: dict[int, Outgoing] = {}
+        self._waiting: deque[Outgoing] = deque()
+        self._next_id = next_id
+        self._max_packet_bytes = max_packet_bytes or codec.MAX_PACKET_BYTES
+
+    def add(self, message: Outgoing) -> None:
+        self.size_bytes += message.size
+        self._waiting.append(message)
+
+    def pump(self, link: Link) -> None:
+        waiting, in_flight = self._waiting, self.in_flight
+        while waiting and len(in_flight) < link.window:
+            # Suspects go one at a time, so only the one that ends connections takes the blame.
+            if in_flight and next(iter(in_flight.values())).suspect:
+                return
+            if pause_s := self.pace.take():
+                if self._timer is None:
+                    self._timer = asyncio.get_running_loop().call_later(pause_s, self._turn_came)
+                return
+            message = waiting.popleft()
+            packet_id = self._next_id() if message.qos else 0
+            if error := self.write(link, message, packet_id):
+                self._finish(message, error)
+            elif message.qos:
+                in_flight[packet_id] = message
+            else:
+                self.size_bytes -= message.size
+
+    def write(self, link: Link, message: Outgoing, packet_id: int) -> ModeldropError | None:
+        props, payload = message.props if link.v5 else None, message.payload
+        head = codec.publish_head(message.topic, len(payload), packet_id, message.retain, props)
+        size, limit = len(head) + len(payload), min(link.max_packet_bytes, self._max_packet_bytes)
+        if size > limit:
+            return Rejected(Code.TOO_LARGE, f"it has {size} bytes and the broker takes {limit}")
+        if size > _SMALL_BYTES:
+            link.write(head)
+            link.write(payload)
+        else:
+            # With nothing else in flight, no other message is likely to join this one.
+            link.write(head + payload, at_once=not self.in_flight)
+        return None
+
+    def answered(self, packet_id: int, reason: int) -> None:
+        message, error = self.in_flight.pop(packet_id, None), None
+        if message is None:
+            return
+        if reason >= 0x80:
+            why = _REASONS.get(reason, f"reason {reason:#04x}")
+            code = Code.TOO_LARGE if reason == 0x95 else Code.BROKER_REFUSED
+            error = Rejected(code, f"the broker refused a message on {message.topic}: {why}")
+        self._finish(message, error)
+
+    def link_lost(self) -> None:
+        lost, self.in_flight = list(self.in_flight.values()), {}
+        for message in lost:
+            message.lives -= 1
+            message.suspect = True
+        self._waiting.extendleft(m for m in reversed(lost) if m.lives)
+        for message in lost:
+            if not message.lives:
+                why = f"the connection kept ending while a message on {message.topic} was in flight"
+                self._finish(message, Unavailable(Code.BROKER_UNREACHABLE, why))
+
+    def _turn_came(self) -> None:
+        self._timer = None
+        self.on_turn()
+
+    def _finish(self, message: Outgoing, error: ModeldropError | None) -> None:
+        self.size_bytes -= message.size
+        if message.done:
+            message.done(error)

@@ -1,0 +1,257 @@
+"""A lasting conversation with a broker, over as many connections as it takes."""
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from modeldrop.config.settings import Config
+from modeldrop.protocol.errors import ModeldropError
+from modeldrop.transport.mqtt.acks import Receipt, Receipts
+from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, Identity
+from modeldrop.transport.mqtt.connection import Link, Unanswered, WrongVersion
+from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
+
+log = logging.getLogger(__name__)
+
+_FILTERS_PER_PACKET = 8  # AWS IoT Core takes no more
+_CONGESTED_BYTES = 4 << 20
+_FIRST_RETRY_S, _LAST_RETRY_S, _STABLE_S = 0.25, 30.0, 10.0
+_KEEP_V5, _KEEP_V311 = RECEIVE_MAXIMUM - 5000, 17  # Mosquitto's window on 3.1.1 is 20
+
+
+class Session:
+    """Subscriptions and QoS 1 messages outlive a connection.
+
+    With `manual_ack`, pass each message's `receipt` to `ack` once it is dealt with.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        identity: Identity,
+        on_message: Callable[[Message], None],
+        *,
+        max_payload_bytes: int,
+        manual_ack: bool = False,
+    ) -> None:
+        self.identity = identity
+        self.max_payload_bytes = max_payload_bytes
+        self.link: Link | None = None
+        self.error: ModeldropError | None = None
+        """Why the last attempt to connect failed."""
+        self.denied: set[str] = set()
+        self.congested = False
+        """While set, producers should wait: QoS 0 messages may be dropped."""
+        self.min_retry_s = 0.0
+        self.on_message = on_message
+        self.on_connect: Callable[[], None] = lambda: None
+        self.on_disconnect: Callable[[], None] = lambda: None
+        self.on_relief: Callable[[], None] = lambda: None
+        self._config, self._manual_ack = config, manual_ack
+        self._outbox = Outbox(
+            self.next_packet_id, config.max_packet_bytes, config.max_publishes_per_s
+        )
+        self._outbox.on_turn = self._pump
+        self._receipts = Receipts()
+        self._keep, self._holding, self._spoke_v5 = 0, False, False
+        self._ids = itertools.count()
+        self._filters: dict[str, int] = {}
+        self._requests: dict[int, Sequence[str]] = {}
+        self._settled, self._flushed = asyncio.Event(), asyncio.Event()
+
+    async def connect(self) -> None:
+        """One attempt, on MQTT 5 and then on 3.1.1."""
+        config, version = self._config, self._config.mqtt_version
+        # A broker that once spoke 5 and now hangs up is restarting, and 3.1.1 promises less.
+        trial = version == "auto" and not self._spoke_v5
+        try:
+            link = await Link.open(config, self.identity, version != "3.1.1", self, trial=trial)
+        except (WrongVersion, Unanswered) as error:
+            if version != "auto" or not (trial or isinstance(error, WrongVersion)):
+                raise
+            link = await Link.open(config, self.identity, False, self)
+        self._spoke_v5 = link.v5
+        self.link, self.error, link.drained = link, None, self._check_relief
+        keep = self._config.limits.max_unacked_jobs
+        self._keep = keep if keep is not None else _KEEP_V5 if link.v5 else _KEEP_V311
+        self.denied.clear()
+        self._request(list(self._filters), subscribe=True)
+        self._outbox.pump(link)
+        self.on_connect()
+        link.start()
+
+    async def run(self) -> None:
+        """Stay connected until cancelled."""
+        name, pause = self.identity.client_id, _FIRST_RETRY_S
+        try:
+            while True:
+                try:
+                    if self.link is None:
+                        await self.connect()
+                except ModeldropError as error:
+                    if str(error) != str(self.error):
+                        log.warning("%s: %s", name, error, extra={"code": error.code})
+                    self.error = error
+                if link := self.link:
+                    version, since = "5" if link.v5 else "3.1.1", time.monotonic()
+                    log.info("%s: connected to %s (MQTT %s)", name, self.identity.endpoint, version)
+                    log.warning("%s: disconnected: %s", name, await asyncio.shield(link.closed))
+                    self._link_lost()
+                    # A CONNACK alone proves little: twins that evict each other get one each time.
+                    if time.monotonic() - since > _STABLE_S:
+                        pause = _FIRST_RETRY_S
+                await asyncio.sleep(max(pause, self.min_retry_s) * random.uniform(0.5, 1.0))
+                pause = min(pause * 2, _LAST_RETRY_S)
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        if link := self.link:
+            self.link = None
+            try:
+                await link.disconnect()
+            finally:
+                link.close("we closed it")
+
+    def subscribe(self, filters: Iterable[str], qos: int = 1) -> None:
+        """Subscribing again brings the retained messages again."""
+        wanted = dict.fromkeys(filters, qos)
+        self._filters.update(wanted)
+        self._request(list(wanted), subscribe=True)
+
+    def unsubscribe(self, filters: Iterable[str]) -> None:
+        unwanted = list(filters)
+        for topic_filter in unwanted:
+            self._filters.pop(topic_filter, None)
+            self.denied.discard(topic_filter)
+        self._request(unwanted, subscribe=False)
+
+    async def settled(self) -> None:
+        """Wait until the broker has answered every subscription. It sets no deadline."""
+        await self._settled.wait()
+
+    async def flushed(self) -> None:
+        """Wait until the broker has taken every QoS 1 message. It sets no deadline."""
+        while self._outbox.size_bytes:
+            self._flushed.clear()
+            await self._flushed.wait()
+
+    def publish(
+        self,
+        topic: str,
+        payload: bytes,
+        *,
+        qos: int = 1,
+        retain: bool = False,
+        props: bytes = b"",
+        done: Done | None = None,
+        lives: int = 5,
+    ) -> None:
+        """`done` learns the fate of a QoS 1 message, and of a QoS 0 one that is too large."""
+        message, link = Outgoing(topic, payload, retain, props, done, lives, qos), self.link
+        if qos or (link and self._outbox.pace.is_limited and not self.congested):
+            self._outbox.add(message)
+            if link:
+                self._outbox.pump(link)
+        elif link and link.backlog_bytes < 4 * _CONGESTED_BYTES and not self._outbox.pace.take():
+            error = self._outbox.write(link, message, 0)
+            if error and done:
+                done(error)
+        if self._outbox.size_bytes > _CONGESTED_BYTES or (
+            link and link.backlog_bytes > _CONGESTED_BYTES
+        ):
+            self.congested = True
+
+    async def send(self, topic: str, payload: bytes, *, retain: bool, props: bytes = b"") -> None:
+        """Publish at QoS 1, and wait until the broker has taken it."""
+        fate: asyncio.Future[ModeldropError | None] = asyncio.get_running_loop().create_future()
+        self.publish(
+            topic,
+            payload,
+            retain=retain,
+            props=props,
+            done=lambda error: None if fate.done() else fate.set_result(error),
+        )
+        if error := await fate:
+            raise error
+
+    def ack(self, receipt: Receipt) -> None:
+        self._receipts.settle(receipt)
+        self._send_acks()
+
+    def hold_acks(self) -> None:
+        """Acknowledge nothing early from now on: what is not dealt with stays with the broker."""
+        self._holding = True
+
+    def next_packet_id(self) -> int:
+        while True:
+            packet_id = next(self._ids) % 0xFFFF + 1
+            if packet_id not in self._outbox.in_flight and packet_id not in self._requests:
+                return packet_id
+
+    def message_arrived(self, message: Message) -> None:
+        if message.qos and not self._receipts.take(message):
+            return
+        if message.qos and not self._manual_ack:
+            self._receipts.settle(message.receipt)
+        self.on_message(message)
+        self._send_acks()
+
+    def publish_answered(self, packet_id: int, reason: int) -> None:
+        self._outbox.answered(packet_id, reason)
+        self._pump()
+
+    def _pump(self) -> None:
+        if self.link:
+            self._outbox.pump(self.link)
+        self._check_relief()
+
+    def request_answered(self, packet_id: int, granted: Sequence[bool]) -> None:
+        filters = self._requests.pop(packet_id, ())
+        self.denied.update(f for f, ok in zip(filters, granted, strict=False) if not ok)
+        if not self._requests:
+            self._settled.set()
+
+    def _send_acks(self) -> None:
+        if self.link:
+            # While answers cannot leave, the broker's window is what bounds our memory.
+            patient = self.congested or self._holding
+            self._receipts.send(self.link, RECEIVE_MAXIMUM if patient else self._keep)
+
+    def _check_relief(self) -> None:
+        if not self._outbox.size_bytes:
+            self._flushed.set()
+        if self.congested:
+            backlog_bytes = self.link.backlog_bytes if self.link else 0
+            if max(self._outbox.size_bytes, backlog_bytes) < _CONGESTED_BYTES // 2:
+                self.congested = False
+                self._send_acks()
+                self.on_relief()
+
+    def _request(self, filters: Sequence[str], *, subscribe: bool) -> None:
+        if self.link is None:
+            return
+        for start in range(0, len(filters), _FILTERS_PER_PACKET):
+            batch = filters[start : start + _FILTERS_PER_PACKET]
+            if subscribe:
+                self._requests[self.link.subscribe([(f, self._filters[f]) for f in batch])] = batch
+            else:
+                self._requests[self.link.unsubscribe(batch)] = ()
+        if self._requests:
+            self._settled.clear()
+        else:
+            self._settled.set()
+
+    def _link_lost(self) -> None:
+        self.link = None
+        self._settled.clear()
+        self._requests.clear()
+        self._receipts.link_lost()
+        self._outbox.link_lost()
+        self._check_relief()
+        self.on_disconnect()

@@ -1,0 +1,1 @@
+"""Checking a model's answers against samples or against another model."""

@@ -1,0 +1,1 @@
+"""Turning a job's payload into input tensors."""

@@ -1,0 +1,101 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from modeldrop import Client, Rejected
+from modeldrop.fleet.broker.connection import Connection
+from rigs.operating import retained, until_served
+from rigs.waiting import until
+
+
+@pytest.fixture
+def big(affine):
+    return lambda scale, seed=None: affine(scale, padding_bytes=300_000, seed=seed or scale)
+
+
+def test_prune_keeps_what_a_deployment_a_history_or_a_device_reaches(fleet, simulate, big):
+    sleeper = simulate("sleeper")
+    fleet.push(big(2), version="served")
+    sleeper.stop()
+    fleet.push(big(3), version="gone", wait=None)
+    fleet.client.remove("m", key=fleet.key, to="all", wait=None)
+    fleet.push(big(4), version="earlier", wait=None)
+    fleet.push(big(5), version="current", wait=None)
+    before = retained(fleet, "blobs/#")
+    assert "to clear" in fleet.cli("prune", "--dry-run").stdout
+    assert retained(fleet, "blobs/#") == before
+
+    (result,) = fleet.client.prune()
+    after = retained(fleet, "blobs/#")
+    assert (result.kept, result.cleared) == (len(after), len(before) - len(after))
+    assert 300_000 < result.cleared_bytes < 310_000
+    assert all(
+        before[topic][-1000:] in big(3).read_bytes()
+        for topic in before.keys() - after.keys()
+        if len(before[topic]) > 10_000
+    )
+    simulate("new")
+    until_served(fleet, {"sleeper": "served", "new": "current"})
+    fleet.client.rollback("m", key=fleet.key, to="all")
+
+
+def test_prune_leaves_alone_a_push_that_is_uploading(fleet, simulate, big):
+    simulate("a")
+    uploading, pruned = threading.Event(), threading.Event()
+
+    def stall(notice):
+        if notice.kind == "upload" and notice.done == notice.total:
+            uploading.set()
+            assert pruned.wait(60)
+
+    with ThreadPoolExecutor() as pool:
+        pushing = pool.submit(fleet.push, big(2), on_progress=stall)
+        assert uploading.wait(60)
+        try:
+            assert "a push is running" in fleet.cli("prune", expect=1).stdout
+        finally:
+            pruned.set()
+        assert pushing.result().state == "done"
+    assert not retained(fleet, "pending/#") and fleet.client.prune()[0].cleared == 0
+
+
+def test_push_that_begins_as_prune_clears_its_blobs_gets_them_back(
+    fleet, simulate, big, monkeypatch
+):
+    fleet.push(big(2), version="v1", wait=None)
+    fleet.client.remove("m", key=fleet.key, to="all", wait=None)
+    retain, begun = Connection.retain, []
+
+    async def at_the_worst_moment(connection, topic, payload, props=b""):
+        # Past prune's last look for a push, and ahead of its first clearing.
+        if "/blobs/" in topic and not payload and not begun:
+            begun.append(True)
+            fleet.push(big(2), version="v1", wait=None)
+        await retain(connection, topic, payload, props)
+
+    monkeypatch.setattr(Connection, "retain", at_the_worst_moment)
+    with Client(fleet.broker.url) as other:
+        (result,) = other.prune()
+    assert begun and (result.cleared, result.skipped) == (0, "a push is running")
+    simulate("a")
+    until_served(fleet, {"a": "v1"})
+
+
+def test_prune_refuses_what_it_cannot_be_sure_of(fleet, big):
+    fleet.push(big(2), wait=None)
+    before = retained(fleet, "blobs/#")
+    for topic, payload, why in [
+        ("devices/a/models/m", b"{", "the report of a cannot be read"),
+        ("all/desired/m", b"junk", "the deployment on all"),
+    ]:
+        fleet.wire.publish(f"modeldrop/{topic}", payload, retain=True)
+        assert why in fleet.client.prune()[0].skipped
+        fleet.wire.publish(f"modeldrop/{topic}", b"", retain=True)
+    assert "no deployment or device is in sight" in fleet.client.prune()[0].skipped
+    with (
+        Client(fleet.broker.url, models=["m"]) as listed,
+        pytest.raises(Rejected, match="wildcard"),
+    ):
+        listed.prune()
+    until(lambda: retained(fleet, "blobs/#") == before)

@@ -1,0 +1,129 @@
+"""An ARM package's own files, on Debian's Python for that CPU, under qemu: scripts/test-arm."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from modeldrop.runtimes import base
+from rigs import variants
+from rigs.broker import Mosquitto
+from rigs.fleet import Fleet
+
+ROOT, PACKAGE = Path(os.environ["TEST_ROOT"]), Path(os.environ["TEST_PACKAGE"])
+# The emulator, its CPU, and that CPU as a Raspberry Pi 4 or 2 describes it.
+QEMU, CPU, PART, FEATURES = {
+    "arm64": ("aarch64", "cortex-a72", "0xd08", "fp asimd evtstrm crc32 cpuid"),
+    "armhf": ("arm", "cortex-a7", "0xc07", "half thumb vfp edsp neon vfpv3 tls vfpv4 idiva idivt"),
+}[PACKAGE.stem.rpartition("_")[2]]
+MODEL = "models/mobilenet_v1_0.25_128_quant.tflite"
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """The package's `modeldrop`. Only its link to Python changes, so that workers are emulated."""
+    tree = tmp_path_factory.mktemp("package")
+    subprocess.run(["dpkg-deb", "--extract", PACKAGE, tree], check=True)
+    core = f"Features\t: {FEATURES}\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
+    core += f"CPU variant\t: 0x0\nCPU part\t: {PART}\nCPU revision\t: 3\n\n"
+    (ROOT / "proc").mkdir(exist_ok=True)
+    (ROOT / "proc/cpuinfo").write_text(
+        "".join(f"processor\t: {number}\n{core}" for number in range(os.cpu_count()))
+    )
+    home = tree / "usr/lib/modeldrop"
+    python, settings = home / "bin/python", home / "pyvenv.cfg"
+    settings.write_text(settings.read_text().replace("/usr/bin", f"{ROOT}/usr/bin"))
+    # On a board, update-alternatives puts these two on the path.
+    libraries = ":".join(
+        str(p) for name in ("blas", "lapack") for p in ROOT.glob(f"usr/lib/*/{name}")
+    )
+    emulator = [f"qemu-{QEMU}-static", "-cpu", CPU, "-L", str(ROOT)]
+    emulator += ["-U", "PYTHONDONTWRITEBYTECODE"]  # the root comes without any bytecode
+    emulator += ["-E", f"LD_LIBRARY_PATH={libraries}"] if libraries else []
+    program = shlex.quote(f"{ROOT}{python.readlink()}")
+    python.unlink()
+    python.write_text(f'#!/bin/sh\nexec {shlex.join(emulator)} -0 "$0" {program} "$@"\n')
+    python.chmod(0o755)
+    return [python, "-I", tree / "usr/bin/modeldrop"]
+
+
+@pytest.fixture(scope="module")
+def pi(tmp_path_factory, command):
+    folder = tmp_path_factory.mktemp("fleet")
+    broker = Mosquitto(folder / "broker")
+    fleet = Fleet(folder, broker)
+    try:
+        daemon = fleet.daemon(start=False)
+        daemon.command = command
+        yield daemon.start()
+        assert daemon.stop() == 0
+    finally:
+        broker.stop()
+        fleet.close()
+
+
+def names_the_parrot(pi, corpus, name, model):
+    labels = corpus / "labels/imagenet_labels.txt"
+    outcome = pi.fleet.push(model, name=name, labels=labels, timeout=600)
+    assert [device.state for device in outcome.devices] == ["done"], pi.log()
+    result = pi.ask(name, (corpus / "inputs/parrot.jpg").read_bytes())
+    assert result["predictions"][0]["label"] == "macaw", result
+    return result["parameters"]["runtime"]
+
+
+def test_arm64_answers_macaw_on_litert(pi, corpus):
+    assert pi.status()["cpu"]["arch"] == "aarch64"
+    assert names_the_parrot(pi, corpus, "birds", corpus / MODEL) == "litert"
+
+
+def test_arm64_answers_macaw_on_a_cross_compiled_tvm_variant(pi, corpus):
+    library = variants.compiled(corpus / MODEL, "tvm", "rpi4")
+    assert names_the_parrot(pi, corpus, "compiled", library) == "tvm"
+
+
+@pytest.mark.parametrize(
+    "name", ["vww_f32", "resnet8_f32", "resnet_large_f32", "ultraface_slim_320"]
+)
+def test_arm64_gives_litert_s_outputs_from_a_library_for_rpi4(pi, corpus, name):
+    source = corpus / "models" / f"{name}.tflite"
+    model = base.load(base.Source("litert", {"model": str(source)}), 1)
+    signature, random = model.describe().signatures[0], np.random.default_rng(0)
+    job = {spec.name: random.random(np.abs(spec.shape), np.float32) for spec in signature.inputs}
+    pi.fleet.push(variants.compiled(source, "tvm", "rpi4"), name=name, timeout=600)
+    result = pi.fleet.client.infer(name, job, device=pi.name, timeout=120)
+    assert result.parameters["runtime"] == "tvm"
+    for output, array in model.infer(job, signature.name).items():
+        np.testing.assert_allclose(result.outputs[output], array, atol=2e-4, strict=True)
+
+
+@pytest.mark.parametrize("runtime", ["mnn", "onnx"])
+def test_arm64_serves_the_other_runtimes(pi, tmp_path, runtime):
+    model = variants.onnx_affine(tmp_path / "double.onnx", 2, 0)
+    pi.fleet.push(model if runtime == "onnx" else variants.compiled(model, "mnn"), name=runtime)
+    result = pi.ask(runtime)
+    assert result["parameters"]["runtime"] == runtime
+    assert result["outputs"][0]["data"] == [2, 4, 6, 8]
+
+
+def test_calibration_refuses_no_healthy_model(command, corpus):
+    tests = Path(__file__).parents[1]
+    pythons = [sys.executable, os.environ["TEST_TFLITE_PYTHON"], command[0]]
+    program = [sys.executable, tests / "worker/checks/calibration.py", *pythons]
+    assert subprocess.run(program, env=os.environ | {"PYTHONPATH": str(tests)}).returncode == 0
+
+
+def test_armhf_answers_macaw_on_tflite_runtime(pi, corpus):
+    assert pi.status()["cpu"]["arch"] == "armv7l"
+    assert pi.status()["runtimes"] == {"litert": "2.14.0"}
+    assert names_the_parrot(pi, corpus, "birds", corpus / MODEL) == "litert"
+
+
+def test_armhf_passes_doctor_with_debian_s_older_libraries(pi, command):
+    options = ["--config", pi.config_file, "--state-dir", pi.state_dir, "--broker", pi.broker_url]
+    done = subprocess.run([*command, "doctor", *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "armv7l" in done.stdout
