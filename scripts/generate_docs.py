@@ -38,7 +38,9 @@ def generated() -> dict[Path, str]:
     files = {}
     for name, message in MESSAGES.items():
         schema = _DIALECT | message.model_json_schema()
-        files[DOCS / "schemas" / f"{name}.json"] = json.dumps(schema, indent=1) + "\n"
+        # Code that was generated from the published schemas knows this type by its first name.
+        text = json.dumps(schema, indent=1).replace("ReleaseRef", "Past")
+        files[DOCS / "schemas" / f"{name}.json"] = text + "\n"
     page = DOCS / "architecture.md"
     files[page] = re.sub(r"stateDiagram-v2\n[^`]*", diagram(), page.read_text())
     return files

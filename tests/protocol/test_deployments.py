@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modeldrop.device.model import policy
-from modeldrop.device.model.state import Installed, ModelState, Trial
+from modeldrop.device.model.state import Installed, ModelState, ProbationLeft
 from modeldrop.protocol.deployment import Deployment, admit, winner
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.phases import REFUSED, SERVING, Phase, Trigger, advance
@@ -89,7 +89,7 @@ def test_device_settles_and_tries_no_refused_release_twice(story):
         before, step = state.serving, policy.next_step(state, wanted)
         if isinstance(step, policy.Install) and is_sound:
             label = step.attempt().model_dump(include={"release", "version", "target", "sequence"})
-            trial = Trial(seconds=1, jobs=1) if on_probation else None
+            trial = ProbationLeft(seconds=1, jobs=1) if on_probation else None
             new = Installed(**label, key_id=wanted.key_id, variants=(), interface={}, trial=trial)
             state = state.with_installed(new)
             assert before is None or state.installed[1] == before
@@ -100,7 +100,7 @@ def test_device_settles_and_tries_no_refused_release_twice(story):
             label = wanted.deployment.model_dump(include={"release", "target", "sequence"})
             state = state.with_changed(**label, key_id=wanted.key_id)
         elif step:
-            state = state.but(installed=())
+            state = state.replace(installed=())
         assert policy.next_step(state, wanted) is None and len(state.installed) <= 3
         assert ModelState.decode(state.encode()) == state
 

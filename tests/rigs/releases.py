@@ -6,7 +6,7 @@ import json
 import time
 
 from modeldrop.config.keys import load_private_key
-from modeldrop.fleet.release.chunking import Cuttings
+from modeldrop.fleet.release.chunking import ChunkSet
 from modeldrop.fleet.release.samples import make_samples
 from modeldrop.protocol.deployment import Deployment, Gates
 from modeldrop.protocol.release import Release, Sample, Variant
@@ -29,21 +29,21 @@ def with_payload(envelope, **changes):
 
 def publish_altered(fleet, honest, content, runtime="litert"):
     """Follow m's deployment with one whose samples are `honest`'s and whose model is `content`."""
-    cuttings = Cuttings()
+    chunks = ChunkSet()
     samples = [
         Sample(
             name=sample.name,
-            job=cuttings.add_file(sample.job),
-            reference=cuttings.add_file(sample.reference),
+            job=chunks.add_file(sample.job),
+            reference=chunks.add_file(sample.reference),
             tolerance=sample.tolerance,
         )
         for sample in asyncio.run(make_samples(load_of(honest), [])).samples
     ]
-    variant = Variant(name=runtime, runtime=runtime, files={"model": cuttings.add_file(content)})
+    variant = Variant(name=runtime, runtime=runtime, files={"model": chunks.add_file(content)})
     release = Release(version="altered", variants=[variant], samples=samples)
-    digest = cuttings.add_blob(release.encode())
-    for name in cuttings.blobs:
-        fleet.wire.publish(f"modeldrop/blobs/m/{name}", bytes(cuttings.read(name)), retain=True)
+    digest = chunks.add_blob(release.encode())
+    for name in chunks.blobs:
+        fleet.wire.publish(f"modeldrop/blobs/m/{name}", bytes(chunks.read(name)), retain=True)
     before = peek(fleet.wire.retained(DESIRED))
     deployment = Deployment(
         target="all",

@@ -13,7 +13,7 @@ from paho.mqtt.properties import Properties
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol import topics
 from modeldrop.transport.mqtt import codec
-from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.connection import Link
 
 CONNACK = b"\x20\x03\0\0\0"
@@ -78,7 +78,7 @@ def received(stream, chunk_bytes):
             endpoint = Endpoint.parse(f"mqtt://127.0.0.1:{server.getsockname()[1]}")
             listener = Listener()
             opening = asyncio.create_task(
-                Link.open(Config(), Identity(endpoint, "c"), True, listener)
+                Link.open(Config(), ClientOptions(endpoint, "c"), True, listener)
             )
             await asyncio.sleep(0)
             with server.accept()[0] as broker, contextlib.suppress(OSError):

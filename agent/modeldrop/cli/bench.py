@@ -50,14 +50,14 @@ def bench(
     """Time runtimes, threads and workers here, as a device would, and show which it would take."""
     if exhaustive and seconds is not None:
         raise BadParameter("--exhaustive takes as long as it needs", param_hint="--seconds")
-    from modeldrop.fleet.release.build import Contents
+    from modeldrop.fleet.release.build import ReleaseInputs
     from modeldrop.pool.machine import Machine
     from modeldrop.tools.bench import race
 
     machine = Machine.detect(cpus)
     result = asyncio.run(
         race(
-            Contents(models, optimize=optimize, **preparation.arguments()),
+            ReleaseInputs(models, optimize=optimize, **preparation.arguments()),
             machine,
             objective=objective.value,
             budget_s=None if exhaustive else seconds or _DEVICE_BUDGET_S,
@@ -69,7 +69,7 @@ def bench(
             {
                 "objective": objective.value,
                 "cpus": machine.cpus,
-                "basis": "measured" if result.peaceful else "provisional",
+                "basis": "measured" if result.uncontended else "provisional",
                 "timings": [timing.model_dump() for timing in result.timings],
                 "choice": result.choice._asdict(),
                 "dropped": result.dropped,
@@ -78,7 +78,7 @@ def bench(
     else:
         _show(result)
         say(f"\n* A device would take this for {objective.value}, on {machine.cpus} CPU(s).")
-    if not result.peaceful:
+    if not result.uncontended:
         warn("Other programs took the CPU, so these timings are not to be trusted.", "yellow")
 
 

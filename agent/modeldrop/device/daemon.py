@@ -9,13 +9,13 @@ from pathlib import Path
 
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config, Endpoint
-from modeldrop.device.jobs.mqtt_source import Intake, client_id
-from modeldrop.device.jobs.queue import Route
-from modeldrop.device.jobs.sinks import Captures, Labels
-from modeldrop.device.model.controller import Keeper
-from modeldrop.device.resources import Host
+from modeldrop.device.jobs.mqtt_source import MqttJobSource, client_id
+from modeldrop.device.jobs.queue import JobQueue
+from modeldrop.device.jobs.sinks import CaptureSink, LabelSink
+from modeldrop.device.model.controller import ModelController
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.store import Store
-from modeldrop.device.telemetry.events import Events, Retained
+from modeldrop.device.telemetry.events import Events, RetainedPublisher
 from modeldrop.device.telemetry.homeassistant import HomeAssistant
 from modeldrop.device.telemetry.status import Presence
 from modeldrop.protocol.errors import Code, Rejected
@@ -24,7 +24,7 @@ from modeldrop.protocol.signing import MAX_ENVELOPE_BYTES, TrustedKeys, verify
 from modeldrop.protocol.topics import Topics, is_name, targets_of
 from modeldrop.transport.blobs import Blobs
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.session import Session
 
 log = logging.getLogger(__name__)
@@ -45,21 +45,21 @@ def trusted_keys(config: Config) -> TrustedKeys:
 
 class Daemon:
     def __init__(self, config: Config, device: str, state_dir: Path, stored: list[str]) -> None:
-        self.keepers: dict[str, Keeper] = {}
+        self.controllers: dict[str, ModelController] = {}
         self.loaded, self.stopping = asyncio.Event(), asyncio.Event()
         self.on_change: Callable[[], None] = lambda: None
         self._config, self._state_dir, self._keys = config, state_dir, trusted_keys(config)
         self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
-        self._routes: dict[str, Route] = {}
-        self._reports: dict[str, Retained] = {}
+        self._routes: dict[str, JobQueue] = {}
+        self._reports: dict[str, RetainedPublisher] = {}
         self._stages: dict[str, tuple[str | None, bool]] = {}
         self._group = asyncio.TaskGroup()
         self._keeping: list[asyncio.Task[None]] = []
-        self.host = Host(config, device)
+        self.host = ResourceBudget(config, device)
         self.host.on_replan = self._replan
-        self.intake = Intake(config, device, self._routes)
+        self.intake = MqttJobSource(config, device, self._routes)
         self.host.groups_left = self.intake.settled
-        identity = Identity(
+        identity = ClientOptions(
             Endpoint.parse(config.update_broker or config.broker),
             client_id(config, device, "updates"),
             will=lambda: self.presence.will(),
@@ -71,7 +71,7 @@ class Daemon:
         self._blobs = Blobs(self.updates, self._topics)
         self._events = Events(self.updates, self._topics, device)
         self.presence: Presence = Presence(
-            self.host, state_dir, self.updates, self.intake, self.keepers, lambda: self._keys
+            self.host, state_dir, self.updates, self.intake, self.controllers, lambda: self._keys
         )
         self.intake.on_change = self.presence.health.changed
         for model in stored:
@@ -82,11 +82,13 @@ class Daemon:
     async def run(self) -> None:
         """Serve until `stopping` is set, then finish the jobs in hand."""
         async with self._group as group:
-            self._keeping += [group.create_task(keeper.run()) for keeper in self.keepers.values()]
+            self._keeping += [
+                group.create_task(controller.run()) for controller in self.controllers.values()
+            ]
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
             others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
             if self._config.home_assistant:
-                discovery = HomeAssistant(self._config, self.host.device, self.keepers)
+                discovery = HomeAssistant(self._config, self.host.device, self.controllers)
                 others.append(group.create_task(discovery.run()))
             await self.stopping.wait()
             log.info("stopping")
@@ -112,12 +114,12 @@ class Daemon:
             log.warning("a change of %s takes a restart", ", ".join(others))
         self.presence.status.changed()
         self._subscribe()
-        for keeper in self.keepers.values():
-            keeper.wake()
+        for controller in self.controllers.values():
+            controller.wake()
 
     async def _boot(self) -> None:
-        for keeper in list(self.keepers.values()):
-            await keeper.service.booted.wait()
+        for controller in list(self.controllers.values()):
+            await controller.service.booted.wait()
         self.loaded.set()
 
     async def _drain(self) -> None:
@@ -132,9 +134,9 @@ class Daemon:
         models = self._config.models or ("+",)
         self.updates.subscribe(self._topics.desired(t, m) for t in self._targets for m in models)
 
-    def _add(self, model: str) -> Keeper:
+    def _add(self, model: str) -> ModelController:
         device, settings = self.host.device, self._config.for_model(model)
-        keeper = self.keepers[model] = Keeper(
+        controller = self.controllers[model] = ModelController(
             model,
             Store(self._state_dir, model),
             self.host,
@@ -143,30 +145,34 @@ class Daemon:
             partial(self._events.phase, model),
             partial(self._changed, model),
         )
-        route = self._routes[model] = keeper.service.route
+        route = self._routes[model] = controller.service.route
         if settings.publish_labels:
-            route.observers.append(Labels(self._topics, device))
+            route.observers.append(LabelSink(self._topics, device))
         if settings.capture:
-            route.observers.append(Captures(self._topics, device, settings.capture))
+            route.observers.append(CaptureSink(self._topics, device, settings.capture))
         topic = self._topics.model(device, model)
-        self._reports[model] = Retained(self.updates, topic, keeper.describe, min_interval_s=0.02)
-        return keeper
+        self._reports[model] = RetainedPublisher(
+            self.updates, topic, controller.describe, min_interval_s=0.02
+        )
+        return controller
 
     def _changed(self, model: str) -> None:
         self._reports[model].changed()
         # A rollout judges a release by the health that follows its probation.
-        pool, installed = self._routes[model].pool, self.keepers[model].ledger.state.serving
+        pool, installed = self._routes[model].pool, self.controllers[model].ledger.state.serving
         stage = (pool.release if pool else None, bool(installed and installed.trial))
         if self._stages.get(model, (None, False)) != stage:
             self._stages[model] = stage
             self.presence.health.changed()
-        serving = [name for name, keeper in self.keepers.items() if keeper.service.is_serving()]
+        serving = [
+            name for name, controller in self.controllers.items() if controller.service.is_serving()
+        ]
         self.intake.share(serving)
         self.on_change()
 
     def _replan(self) -> None:
-        for keeper in self.keepers.values():
-            keeper.service.wake()
+        for controller in self.controllers.values():
+            controller.service.wake()
 
     def _connected(self) -> None:
         for report in (self.presence.status, self.presence.health, *self._reports.values()):
@@ -193,7 +199,7 @@ class Daemon:
         if message.discarded_bytes:
             raise Rejected(Code.TOO_LARGE, f"a deployment has at most {MAX_ENVELOPE_BYTES} bytes")
         claim = verify(message.payload, target=target, model=model, keys=self._keys)
-        if model not in self.keepers and not self.stopping.is_set():
+        if model not in self.controllers and not self.stopping.is_set():
             self._keeping.append(self._group.create_task(self._add(model).run()))
-        if model in self.keepers:
-            self.keepers[model].receive(claim)
+        if model in self.controllers:
+            self.controllers[model].receive(claim)

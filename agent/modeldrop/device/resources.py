@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _SPARE_BYTES = 16 << 20
 
 
-class Host:
+class ResourceBudget:
     def __init__(self, config: Config, device: str) -> None:
         self.config, self.device = config, device
         self.machine = Machine.detect(config.cpus)

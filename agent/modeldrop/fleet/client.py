@@ -18,7 +18,7 @@ from modeldrop.fleet.broker.view import Device, watch
 from modeldrop.fleet.deploy import commands, preflight
 from modeldrop.fleet.deploy import promote as promoting
 from modeldrop.fleet.deploy.confirm import Outcome, Until, Waiting
-from modeldrop.fleet.deploy.context import Desk, check_target, desk
+from modeldrop.fleet.deploy.context import DeployContext, check_target, desk
 from modeldrop.fleet.deploy.options import (
     ReleaseOptions,
     StrPath,
@@ -29,12 +29,12 @@ from modeldrop.fleet.deploy.options import (
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.inference import codec
 from modeldrop.fleet.inference.codec import Input, Result
-from modeldrop.fleet.inference.requester import Asker
+from modeldrop.fleet.inference.requester import JobRequester
 from modeldrop.fleet.progress import Notice, Notify, ignore
-from modeldrop.fleet.release.build import Contents
+from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import waves as wave_rules
-from modeldrop.fleet.rollout.run import Order, roll_out
-from modeldrop.fleet.sync_bridge import Background
+from modeldrop.fleet.rollout.run import RolloutOptions, roll_out
+from modeldrop.fleet.sync_bridge import LoopThread
 from modeldrop.protocol.deployment import RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.topics import check_name, device_target, group_target
@@ -55,9 +55,9 @@ class Client:
         self, broker: str | None = None, *, config: StrPath | None = None, **settings: Any
     ) -> None:
         self._config = load_config(optional_path(config), {"broker": broker, **settings})
-        self._background = Background()
+        self._background = LoopThread()
         self._resources = contextlib.AsyncExitStack()
-        self._asker: Asker | None = None
+        self._asker: JobRequester | None = None
         self._connecting = asyncio.Lock()
 
     def __enter__(self) -> Self:
@@ -160,7 +160,7 @@ class Client:
         """
         contents, terms = read_options((model, *variants), options)
         plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
-        order = Order(plan, timeout, min_devices, dry_run)
+        order = RolloutOptions(plan, timeout, min_devices, dry_run)
         name, act = _named(contents, options, lambda w: roll_out(w, contents, terms, order))
         return self._deploy(name, to, key, passphrase, on_progress, act)
 
@@ -185,18 +185,18 @@ class Client:
     ) -> Outcome:
         """Give `to` the release that the target `from_` has proved: at once, or in `waves`."""
         check_target(from_)
-        how: Waiting | Order = Waiting(wait, timeout, min_devices)
+        how: Waiting | RolloutOptions = Waiting(wait, timeout, min_devices)
         if waves is not None and wait is None:
             raise Rejected(
                 Code.BAD_INPUT, "waves are waited for, so --no-wait does not go with them"
             )
         if waves is not None:
             plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
-            how = Order(plan, timeout, min_devices, dry_run)
+            how = RolloutOptions(plan, timeout, min_devices, dry_run)
         elif dry_run or min_jobs or (max_error_rate, max_p99_ms) != (None, None):
             raise Rejected(Code.BAD_INPUT, "limits and --dry-run go with --waves")
 
-        async def act(work: Desk) -> Outcome:
+        async def act(work: DeployContext) -> Outcome:
             return await promoting.promote(work, from_, allow_interface_change, how)
 
         return self._deploy(name, to, key, passphrase, on_progress, act, wide=True)
@@ -323,7 +323,7 @@ class Client:
         key: StrPath,
         passphrase: Passphrase,
         notify: Notify,
-        act: Callable[[Desk], Awaitable[Outcome]],
+        act: Callable[[DeployContext], Awaitable[Outcome]],
         *,
         wide: bool = False,
     ) -> Outcome:
@@ -343,20 +343,22 @@ class Client:
             if self._asker is None:
                 opening = connect(self._config, for_jobs=True)
                 connection = await self._resources.enter_async_context(opening)
-                self._asker = Asker(connection)
-                self._resources.enter_context(connection.handling(self._asker.absorb))
+                self._asker = JobRequester(connection)
+                self._resources.enter_context(connection.handling(self._asker.on_message))
         answer = await self._asker.ask(target, model, payload, user, timeout_s)
         return codec.decode(answer.payload, answer.user or {})
 
 
 def _named(
-    contents: Contents, options: ReleaseOptions, act: Callable[[Desk], Awaitable[Outcome]]
-) -> tuple[str, Callable[[Desk], Awaitable[Outcome]]]:
+    contents: ReleaseInputs,
+    options: ReleaseOptions,
+    act: Callable[[DeployContext], Awaitable[Outcome]],
+) -> tuple[str, Callable[[DeployContext], Awaitable[Outcome]]]:
     """The model's name, and `act` behind a check if that name is only a guess."""
     if (name := options.get("name")) is not None:
         return name, act
 
-    async def carefully(work: Desk) -> Outcome:
+    async def carefully(work: DeployContext) -> Outcome:
         preflight.check_name_is_meant(work)
         return await act(work)
 

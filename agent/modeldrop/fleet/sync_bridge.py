@@ -11,7 +11,7 @@ from modeldrop.protocol.errors import Code, Rejected
 T = TypeVar("T")
 
 
-class Background:
+class LoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(

@@ -27,7 +27,7 @@ _MAX_WAITING = 0.2
 """The share of their time that threads may wait for a CPU, in a timing that we keep."""
 
 
-class _Spoiled(Exception):
+class _Contended(Exception):
     """Live jobs ran through nearly all of a timing."""
 
 
@@ -36,7 +36,7 @@ class Findings:
     timings: dict[Plan, Timing] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     """Variants that did not run, and why."""
-    peaceful: bool = True
+    uncontended: bool = True
     """False if other programs or live jobs took the CPU: such timings are not worth keeping."""
 
 
@@ -64,8 +64,8 @@ class Tuner:
             with self.activity.recording(), contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.budget_s):
                     await self._race(findings)
-        except _Spoiled:
-            return Findings(peaceful=False)
+        except _Contended:
+            return Findings(uncontended=False)
         return findings
 
     async def _race(self, findings: Findings) -> None:
@@ -132,10 +132,10 @@ class Tuner:
         for reply in replies:
             spans = self.activity.undisturbed(reply.meta["spans"])
             if len(spans) < max(request["runs"], len(reply.meta["spans"]) // 2):
-                raise _Spoiled
+                raise _Contended
             medians.append(max(1e-6, statistics.median(end - start for start, end in spans)))
         if plan.cpus <= self.machine.cpus and waited_s > _MAX_WAITING * elapsed_s * plan.cpus:
-            findings.peaceful = False
+            findings.uncontended = False
         timing = Timing(
             variant=plan.variant,
             runtime=load["runtime"],

@@ -41,7 +41,7 @@ class Pool:
                 cpus=self._cpus,
                 background=self._background,
             )
-            worker.on_death, self.loaded = self._bury, worker.loaded
+            worker.on_death, self.loaded = self._on_worker_exit, worker.loaded
             self.workers.append(worker)
 
     def pick(self, depth: int) -> Worker | None:
@@ -68,7 +68,7 @@ class Pool:
         workers, self.workers = self.workers, []
         await asyncio.gather(*(worker.stop() for worker in workers))
 
-    def _bury(self, worker: Worker, failure: Failure) -> None:
+    def _on_worker_exit(self, worker: Worker, failure: Failure) -> None:
         if worker in self.workers:
             self.workers.remove(worker)
             self.on_death(failure, worker.died_busy)

@@ -61,7 +61,7 @@ class Worker(asyncio.BufferedProtocol):
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._overran = False
-        self._last_words = b""
+        self._output_tail = b""
         self._ended = asyncio.Event()
         self._reaper: asyncio.Task[None] | None = None
         assert process.stdout
@@ -224,14 +224,14 @@ class Worker(asyncio.BufferedProtocol):
         if self._overran and self.pending:
             return Failure(Code.TIMEOUT, f"the worker gave no answer in {self.pending[0][1]:g} s")
         how = f"died of {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
-        lines = self._last_words.decode(errors="replace").splitlines()
+        lines = self._output_tail.decode(errors="replace").splitlines()
         said = [line for line in lines if line.strip() and not line.startswith("INFO")]
         return Failure(Code.WORKER_CRASHED, f"the worker {how}" + (f": {said[-1]}" if said else ""))
 
     def _read_output(self) -> None:
         text = self._output.read(_BUFFER_BYTES)
         if text:
-            self._last_words = (self._last_words + text)[-400:]
+            self._output_tail = (self._output_tail + text)[-400:]
             log.debug("worker %d: %s", self.pid, text.decode(errors="replace").rstrip())
         elif text is not None:
             self._loop.remove_reader(self._output.fileno())

@@ -40,7 +40,7 @@ class Gates(Schema):
     """
 
 
-class Past(Schema):
+class ReleaseRef(Schema):
     """A release as it was deployed."""
 
     release: Digest
@@ -87,7 +87,7 @@ class Deployment(Versioned):
     spread_s: Seconds = 0
     """Each device waits its own share of this time before it downloads."""
     gates: Gates = Gates()
-    history: tuple[Past, ...] = ()
+    history: tuple[ReleaseRef, ...] = ()
     """Newest first."""
     versions: dict[str, str] = {}
     """A short digest of what each named version of this model stood for, oldest first."""
@@ -111,11 +111,11 @@ class Deployment(Versioned):
         """Whether it is one device's part in a rollout: its wave, or its way back."""
         return self.rollout is not None and self.rollout.target != self.target
 
-    def releases(self) -> tuple[Past, ...]:
+    def releases(self) -> tuple[ReleaseRef, ...]:
         """The release to serve, then its history."""
         if self.action != SERVE or not (self.release and self.version):
             return ()
-        own = Past(
+        own = ReleaseRef(
             release=self.release,
             version=self.version,
             sequence=self.sequence,
@@ -124,7 +124,7 @@ class Deployment(Versioned):
         )
         return (own, *self.history)
 
-    def proved_releases(self) -> tuple[Past, ...]:
+    def proved_releases(self) -> tuple[ReleaseRef, ...]:
         """`releases`, less the one that a wave is still trying."""
         trying = self.rollout and self.is_step and not self.rollout.halt
         return self.history if trying else self.releases()
@@ -150,7 +150,7 @@ class Claim:
     """The signed bytes, which may hold fields that only a later modeldrop reads."""
 
     @property
-    def age(self) -> tuple[int, str]:
+    def order_key(self) -> tuple[int, str]:
         return self.deployment.sequence, self.digest
 
 
@@ -171,7 +171,9 @@ R = TypeVar("R", bound=Ranked)
 def admit(claims: Collection[Claim], new: Claim) -> tuple[Claim, ...] | None:
     """`claims` with `new` as the newest of its target and key, or None if it is not newer."""
     slot = (new.deployment.target, new.key_id)
-    if any((c.deployment.target, c.key_id) == slot and c.age >= new.age for c in claims):
+    if any(
+        (c.deployment.target, c.key_id) == slot and c.order_key >= new.order_key for c in claims
+    ):
         return None
     return (*(c for c in claims if (c.deployment.target, c.key_id) != slot), new)
 
@@ -181,7 +183,7 @@ def newest_by_target(claims: Iterable[R]) -> dict[str, R]:
     return {claim.deployment.target: claim for claim in by_age}
 
 
-def is_spent(deployment: Deployment, newest: Mapping[str, Ranked]) -> bool:
+def is_superseded(deployment: Deployment, newest: Mapping[str, Ranked]) -> bool:
     """A rollout's step stands only until its whole target has a deployment that is as new.
 
     So the step's topic can be cleared, and the copy that its device keeps never comes back.
@@ -210,6 +212,6 @@ def winner(claims: Iterable[R], targets: Collection[str]) -> R | None:
         for target, claim in newest.items()
         if target in targets
         and claim.deployment.action != WITHDRAW
-        and not is_spent(claim.deployment, newest)
+        and not is_superseded(claim.deployment, newest)
     )
     return max(standing, key=rank, default=None)

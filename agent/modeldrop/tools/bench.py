@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modeldrop.fleet.progress import Notify
-from modeldrop.fleet.release.build import Contents, Packed, pack
+from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
 from modeldrop.pool.allocation import Demand, Plan
 from modeldrop.pool.benchmark import Tuner
 from modeldrop.pool.machine import Machine
@@ -27,12 +27,12 @@ class Race:
     choice: Plan
     dropped: dict[str, str]
     """Why each variant that is out of the race is out."""
-    peaceful: bool
+    uncontended: bool
     """False if other programs took the CPU, in which case a device would time it again."""
 
 
 async def race(
-    contents: Contents,
+    contents: ReleaseInputs,
     machine: Machine,
     *,
     objective: str,
@@ -66,12 +66,12 @@ async def race(
         )
     runnable = tuple(name for name in loads if name not in dropped)
     choice, _ = Demand(runnable, timings, objective).best(machine.cpus)
-    return Race(timings, choice, dropped, findings.peaceful)
+    return Race(timings, choice, dropped, findings.uncontended)
 
 
-def _checks(packed: Packed, scratch: Path) -> list[ipc.Check]:
+def _checks(packed: BuiltRelease, scratch: Path) -> list[ipc.Check]:
     def path(file: File) -> str:
-        source = packed.cuttings.whole[file.sha256]
+        source = packed.chunks.whole[file.sha256]
         if isinstance(source, Path):
             return str(source.absolute())
         (scratch / file.sha256).write_bytes(source)
@@ -89,7 +89,7 @@ def _checks(packed: Packed, scratch: Path) -> list[ipc.Check]:
 
 
 async def _qualify(
-    packed: Packed, machine: Machine, checks: list[ipc.Check]
+    packed: BuiltRelease, machine: Machine, checks: list[ipc.Check]
 ) -> tuple[dict[str, ipc.Load], dict[str, str]]:
     """The variants that run here and answer as the first does, and why the others are out."""
     dropped: dict[str, str] = {}
@@ -100,7 +100,7 @@ async def _qualify(
     return {name: load for name, load in packed.loads.items() if name not in dropped}, dropped
 
 
-async def _flaw(packed: Packed, variant: str, checks: list[ipc.Check]) -> str | None:
+async def _flaw(packed: BuiltRelease, variant: str, checks: list[ipc.Check]) -> str | None:
     worker = None
     try:
         worker = await Worker.start(packed.loads[variant])

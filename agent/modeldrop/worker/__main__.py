@@ -30,11 +30,11 @@ def _serve(parent: socket.socket) -> None:
     # Collecting during the imports would only slow the start.
     gc.disable()
     sandbox.forbid_reading(sandbox.CREDENTIALS)
-    from modeldrop.worker.handler import Service
+    from modeldrop.worker.handler import RequestHandler
 
     # A buffered file takes a small frame, or several, in one system call.
     read = open(parent.fileno(), "rb", _READ_BYTES, closefd=False).read  # noqa: SIM115
-    service: Service | None = None
+    handler: RequestHandler | None = None
     while len(header := read(ipc.HEADER.size)) == ipc.HEADER.size:
         kind, meta_bytes, body_bytes = ipc.HEADER.unpack(header)
         packed, body = read(meta_bytes), read(body_bytes)
@@ -42,16 +42,16 @@ def _serve(parent: socket.socket) -> None:
             return
         answer: Any
         try:
-            if service is None:
+            if handler is None:
                 load = ipc.read_meta(packed)
                 for secret in load.get("secrets", ()):
                     sandbox.forbid_reading(secret)
-                service = Service(load)
-                answer, body = service.loaded, b""
+                handler = RequestHandler(load)
+                answer, body = handler.loaded, b""
                 gc.freeze()
                 gc.enable()
             else:
-                answer, body = service.answer(kind, ipc.read_meta(packed), body)
+                answer, body = handler.answer(kind, ipc.read_meta(packed), body)
         except ModeldropError as error:
             answer, body = Failure(error.code, error.message), b""
         outcome = Kind.FAILED if type(answer) is Failure else Kind.DONE

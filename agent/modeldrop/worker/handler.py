@@ -15,7 +15,7 @@ from modeldrop.runtimes import base
 from modeldrop.runtimes.base import DTYPES, Array, Signature, Source, TensorSpec
 from modeldrop.worker import ipc, tasks, tensors
 from modeldrop.worker.checks.synthetic import seeded_inputs
-from modeldrop.worker.decode.request import Decoder, Job
+from modeldrop.worker.decode.request import DecodedRequest, Decoder
 from modeldrop.worker.ipc import Failure, Kind
 from modeldrop.worker.results import Encoder
 from modeldrop.worker.runner import Runner
@@ -23,7 +23,7 @@ from modeldrop.worker.runner import Runner
 _JOB = int(Kind.JOB)
 
 
-class Service:
+class RequestHandler:
     def __init__(self, load: ipc.Load) -> None:
         # Overflow and NaN are checked where they matter.
         np.seterr(all="ignore")
@@ -83,7 +83,7 @@ class Service:
         properties: dict[str, str] | None = None,
         source: str | None = None,
     ) -> tuple[Any, bytes]:
-        job, begun = Job(), time.monotonic()
+        job, begun = DecodedRequest(), time.monotonic()
         try:
             # JSON is read even so, since the error should carry the job's own id.
             if deadline is not None and begun > deadline and not payload.startswith(b"{"):
@@ -128,24 +128,24 @@ class Service:
             raise Rejected(meta.code, meta.error)
         return False
 
-    def interpret(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, Any] | None:
+    def interpret(self, job: DecodedRequest, outputs: Mapping[str, Array]) -> dict[str, Any] | None:
         """The recipe speaks of the default signature only."""
         if self.task is None or job.options.signature is not self._signature:
             return None
         return tasks.answer(self.task, job.inputs, outputs, job.placement)
 
-    def seeded(self, seed: int) -> Job:
-        job = Job()
+    def seeded(self, seed: int) -> DecodedRequest:
+        job = DecodedRequest()
         job.options = self.decoder.defaults
         job.inputs = seeded_inputs(self._signature, self.decoder.picture.geometry, seed)
         return job
 
-    def sample(self, path: str) -> Job:
+    def sample(self, path: str) -> DecodedRequest:
         """A sample is a job or a seed. It runs on fresh state, whatever it asks for."""
         payload = self.read(path)
         if payload.startswith(ipc.SEED_PREFIX):
             return self.seeded(int(payload.removeprefix(ipc.SEED_PREFIX)))
-        job = Job()
+        job = DecodedRequest()
         self.decoder.decode(job, payload, None)
         if job.options.sequence_id is not None:
             # Its items are steps of a sequence of their own, under an id that no client can send.

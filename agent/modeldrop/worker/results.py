@@ -9,7 +9,7 @@ import orjson
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import Array
 from modeldrop.worker import tensors
-from modeldrop.worker.decode.request import Job
+from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.ipc import Load
 
 # A board with no battery boots in 1970, and no time is better than a wrong one.
@@ -28,7 +28,7 @@ class Encoder:
 
     def encode(
         self,
-        job: Job,
+        job: DecodedRequest,
         job_id: str,
         outputs: Mapping[str, Array],
         answer: Mapping[str, Any] | None,

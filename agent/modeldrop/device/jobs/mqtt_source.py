@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Mapping
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.device.jobs.job import Job
-from modeldrop.device.jobs.queue import Route
+from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.protocol import topics as names
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import Address, Topics
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.worker.ipc import Failure, JobInfo
 
@@ -26,16 +26,16 @@ def client_id(config: Config, device: str, purpose: str) -> str:
     return f"{device}-{purpose}{fleet}"
 
 
-class Intake:
-    def __init__(self, config: Config, device: str, routes: Mapping[str, Route]) -> None:
+class MqttJobSource:
+    def __init__(self, config: Config, device: str, routes: Mapping[str, JobQueue]) -> None:
         self._config, self._device, self._routes = config, device, routes
         self._topics = Topics(config.prefix)
         self._replies = f"{config.prefix}/{config.replies}/"
         self._ids = (f"{run}-{n}" for run in [secrets.token_hex(4)] for n in itertools.count(1))
-        self._shared: set[str] = set()
+        self._shared_filters: set[str] = set()
         self._probe = b""
         self._stopping = False
-        self._probed, self.patience_s = 0.0, min(5.0, config.health_interval_s / 2)
+        self._probed, self.timeout_s = 0.0, min(5.0, config.health_interval_s / 2)
         self._echoed = False
         self.on_change: Callable[[], None] = lambda: None
         self._check_streams()
@@ -44,10 +44,10 @@ class Intake:
         self.own.subscribe([self._topics.infer(names.device_target(device), "#")])
         self.sessions = [self.own]
         # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
-        self._passing = self._session("shared", persistent=False, on_message=self._passing_job)
-        self._passing.subscribe((stream.topic for stream in config.streams), qos=0)
+        self._shared = self._session("shared", persistent=False, on_message=self._shared_job)
+        self._shared.subscribe((stream.topic for stream in config.streams), qos=0)
         if config.groups or config.streams:
-            self.sessions.append(self._passing)
+            self.sessions.append(self._shared)
 
     def probe(self) -> None:
         """A broker may grant a subscription and deliver nothing, so only an echo proves one."""
@@ -57,11 +57,13 @@ class Intake:
             self.own.publish(self._topics.probe(self._device), self._probe, qos=0)
 
     def is_ready(self) -> bool:
-        return bool(self._echoed and self.own.link and not self.deafness() and not self._stopping)
+        return bool(
+            self._echoed and self.own.link and not self.probe_failure() and not self._stopping
+        )
 
-    def deafness(self) -> Rejected | None:
+    def probe_failure(self) -> Rejected | None:
         """Set while the broker has our probe and does not send it back."""
-        if not (self._probe and self.own.link) or time.monotonic() - self._probed < self.patience_s:
+        if not (self._probe and self.own.link) or time.monotonic() - self._probed < self.timeout_s:
             return None
         topic = self._topics.probe(self._device)
         return Rejected(
@@ -73,34 +75,34 @@ class Intake:
         """Take part in our groups' work for exactly these models."""
         groups = () if self._stopping else self._config.groups
         wanted = {self._topics.shared_jobs(group, model) for group in groups for model in models}
-        if wanted != self._shared:
-            self._passing.subscribe(wanted - self._shared)
-            self._passing.unsubscribe(self._shared - wanted)
-            self._shared = wanted
+        if wanted != self._shared_filters:
+            self._shared.subscribe(wanted - self._shared_filters)
+            self._shared.unsubscribe(self._shared_filters - wanted)
+            self._shared_filters = wanted
 
     async def stop_taking(self) -> None:
         """Leave the groups. From now on, our own QoS 1 jobs stay with the broker."""
         self._stopping = True
         self.own.hold_acks()
         self.share(())
-        self._passing.unsubscribe(stream.topic for stream in self._config.streams)
+        self._shared.unsubscribe(stream.topic for stream in self._config.streams)
         await self.settled()
 
     async def settled(self) -> None:
         """Wait until the broker knows which shared jobs we take."""
-        if self._passing.link:
-            await self._passing.settled()
+        if self._shared.link:
+            await self._shared.settled()
 
     def _session(
         self, purpose: str, persistent: bool, on_message: Callable[[Message], None]
     ) -> Session:
         config = self._config
-        identity = Identity(
+        identity = ClientOptions(
             Endpoint.parse(config.broker), client_id(config, self._device, purpose), persistent
         )
         limit = config.limits.max_job_bytes
         session = Session(config, identity, on_message, max_payload_bytes=limit, manual_ack=True)
-        session.on_relief = self._pump
+        session.on_writable = self._pump
         return session
 
     def _disconnected(self) -> None:
@@ -124,12 +126,12 @@ class Intake:
             if not was_ready:
                 self.on_change()
 
-    def _passing_job(self, message: Message) -> None:
+    def _shared_job(self, message: Message) -> None:
         address = self._topics.parse(message.topic)
         if address and address.kind == "infer":
-            return self._take(self._passing, message, address)
+            return self._take(self._shared, message, address)
         if message.receipt:
-            self._passing.ack(message.receipt)
+            self._shared.ack(message.receipt)
         for stream in self._config.streams:
             levels = names.wildcard_levels(stream.topic, message.topic)
             route = self._routes.get(stream.model)
@@ -138,7 +140,7 @@ class Intake:
             tail = "/".join(levels[: names.MAX_TAIL_LEVELS])[:_MAX_TAIL_CHARS] or None
             topic = self._topics.results(names.device_target(self._device), stream.model, tail)
             info = JobInfo(next(self._ids), time.monotonic(), None, message.user, message.topic)
-            job = Job(self._passing, stream.model, tail, message.payload, info, 0, topic)
+            job = Job(self._shared, stream.model, tail, message.payload, info, 0, topic)
             if message.discarded_bytes:
                 route.fail(job, self._too_large(message))
             else:

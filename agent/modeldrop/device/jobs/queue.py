@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from modeldrop.device.jobs.job import Job
-from modeldrop.device.resources import Host
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Outcome, Reply, Worker
 from modeldrop.protocol.errors import Code, ModeldropError
@@ -21,8 +21,8 @@ _PIPELINE_S = 0.002
 """About this much work waits at a worker; a slow model still gets two jobs."""
 
 
-class Route:
-    def __init__(self, model: str, host: Host) -> None:
+class JobQueue:
+    def __init__(self, model: str, host: ResourceBudget) -> None:
         self.pool: Pool | None = None
         self.held = False
         self.closed: ModeldropError | None = None

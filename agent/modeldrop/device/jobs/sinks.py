@@ -14,7 +14,7 @@ from modeldrop.worker.ipc import ResultInfo
 _DAY_S = 86400
 
 
-class Labels:
+class LabelSink:
     def __init__(self, topics: Topics, device: str) -> None:
         self._topics, self._device = topics, device
 
@@ -25,7 +25,7 @@ class Labels:
         job.session.publish(topic, label.encode(errors="replace"), qos=job.qos)
 
 
-class Captures:
+class CaptureSink:
     """The budget lives in memory, since the job path never writes: a restart renews it."""
 
     def __init__(self, topics: Topics, device: str, band: Capture) -> None:

@@ -9,8 +9,8 @@ from modeldrop.aio import Slot, uninterrupted, wait_for
 from modeldrop.device.model import policy
 from modeldrop.device.model.policy import Install, Relabel, Remove
 from modeldrop.device.model.state import MAX_RESTARTS, Attempt, ModelState
-from modeldrop.device.model.supervisor import Service
-from modeldrop.device.resources import Host
+from modeldrop.device.model.supervisor import WorkerSupervisor
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.durable import on_disk
 from modeldrop.device.storage.state_file import Ledger
 from modeldrop.device.storage.store import Store
@@ -26,12 +26,12 @@ from modeldrop.transport.blobs import Blobs
 _SAVE_RETRY_S = 30.0
 
 
-class Keeper:
+class ModelController:
     def __init__(
         self,
         model: str,
         store: Store,
-        host: Host,
+        host: ResourceBudget,
         blobs: Blobs,
         keys: Callable[[], TrustedKeys],
         announce: Callable[[Attempt], None],
@@ -40,7 +40,7 @@ class Keeper:
         self.model = model
         self.ledger = Ledger(model, store, announce)
         self.ledger.on_change = self.wake
-        self.service = Service(self.ledger, host, on_change)
+        self.service = WorkerSupervisor(self.ledger, host, on_change)
         self._blobs, self._keys, self._on_change = blobs, keys, on_change
         self._targets = targets_of(host.device, host.config.groups)
         self._claims = tuple(stored.claim() for stored in self.ledger.state.claims)
@@ -137,17 +137,17 @@ class Keeper:
                 serving, removal = ledger.state.installed[0], self._winner()
                 assert removal
                 label = removal.deployment.model_dump(include={"target", "sequence"})
-                await ledger.record(lambda state: state.but(installed=(), tunings={}))
-                ledger.announce(serving.attempt().but(phase=Phase.REMOVED, **label))
+                await ledger.record(lambda state: state.replace(installed=(), tunings={}))
+                ledger.announce(serving.attempt().replace(phase=Phase.REMOVED, **label))
             case None:
-                await ledger.record(lambda state: state.but(unproved=None))
+                await ledger.record(lambda state: state.replace(unproved=None))
                 await self._sweep()
 
     async def _sweep(self) -> None:
         kept = {installed.release for installed in self.ledger.state.installed}
         if kept != self._swept:
             with contextlib.suppress(Unavailable):
-                await on_disk(lambda: self.ledger.store.sweep(kept))
+                await on_disk(lambda: self.ledger.store.collect_garbage(kept))
                 self._swept = kept
 
     async def _count_restart(self) -> None:
@@ -156,21 +156,21 @@ class Keeper:
         why = f"the daemon or the board went down {MAX_RESTARTS} times while it was unproved"
         blamed = []
         if unproved := state.unproved:
-            unproved = unproved.but(restarts=unproved.restarts + 1)
-            state = state.but(unproved=unproved.after(Trigger.RESTARTED))
+            unproved = unproved.replace(restarts=unproved.restarts + 1)
+            state = state.replace(unproved=unproved.after(Trigger.RESTARTED))
             if unproved.phase == Phase.FETCHING:
                 state = self.ledger.state  # it has not run since the last restart
             elif unproved.restarts >= MAX_RESTARTS:
                 blamed.append(unproved.after(Trigger.FAILED, Code.KEEPS_RESTARTING, why))
         if (serving := state.serving) and serving.trial:
-            trial = serving.trial.but(restarts=serving.trial.restarts + 1)
+            trial = serving.trial.replace(restarts=serving.trial.restarts + 1)
             state = state.with_changed(serving.release, trial=trial)
             if trial.restarts >= MAX_RESTARTS and len(state.installed) > 1:
                 state = state.without(serving.release)
                 blamed.append(serving.attempt().after(Trigger.FAILED, Code.KEEPS_RESTARTING, why))
         # What an older modeldrop did not support, this one may.
         lasting = (r for r in state.refused if r.code != Code.UNSUPPORTED or r.agent == __version__)
-        state = state.but(refused=tuple(lasting))
+        state = state.replace(refused=tuple(lasting))
         for attempt in blamed:
             state = state.with_refusal(attempt)
             self.ledger.announce(attempt)
@@ -179,5 +179,5 @@ class Keeper:
 
 def _stopped_cleanly(state: ModelState) -> ModelState:
     if (serving := state.serving) and serving.trial:
-        state = state.with_changed(serving.release, trial=serving.trial.but(restarts=-1))
-    return state.but(unproved=None)
+        state = state.with_changed(serving.release, trial=serving.trial.replace(restarts=-1))
+    return state.replace(unproved=None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from modeldrop.device.model.state import Attempt, ModelState
-from modeldrop.protocol.deployment import REMOVE, Claim, Past
+from modeldrop.protocol.deployment import REMOVE, Claim, ReleaseRef
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.phases import Phase, Trigger
 
@@ -11,7 +11,7 @@ from modeldrop.protocol.phases import Phase, Trigger
 @dataclass(frozen=True)
 class Install:
     claim: Claim
-    wanted: Past
+    wanted: ReleaseRef
 
     def attempt(self) -> Attempt:
         deployment = self.claim.deployment
@@ -68,11 +68,11 @@ def standing(state: ModelState, claim: Claim, running: Attempt | None) -> Attemp
     if error := _unsupported(claim):
         return fresh.after(Trigger.FAILED, error.code, error.message)
     if deployment.action == REMOVE:
-        return None if serving else fresh.but(phase=Phase.REMOVED)
+        return None if serving else fresh.replace(phase=Phase.REMOVED)
     if serving and serving.release == deployment.release:
-        return fresh.but(phase=serving.attempt().phase)
+        return fresh.replace(phase=serving.attempt().phase)
     known = state.refusal(*fresh.key) or (running if running and running.key == fresh.key else None)
-    return known.but(target=deployment.target) if known else fresh
+    return known.replace(target=deployment.target) if known else fresh
 
 
 def _unsupported(claim: Claim) -> Rejected | None:

@@ -14,7 +14,7 @@ _MAX_TUNINGS = 4
 
 
 class Record(Schema):
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
 
@@ -45,10 +45,10 @@ class Attempt(Record):
         return self.sequence, self.release
 
     def after(self, trigger: Trigger, code: str | None = None, detail: str | None = None) -> Self:
-        return self.but(phase=advance(self.phase, trigger), code=code, detail=detail)
+        return self.replace(phase=advance(self.phase, trigger), code=code, detail=detail)
 
 
-class Trial(Record):
+class ProbationLeft(Record):
     """What is left of a probation."""
 
     seconds: float
@@ -66,7 +66,7 @@ class Installed(Record):
     """Those that passed acceptance."""
     dropped: dict[str, str] = {}
     interface: dict[str, Any]
-    trial: Trial | None = None
+    trial: ProbationLeft | None = None
 
     def attempt(self) -> Attempt:
         return Attempt(
@@ -96,7 +96,7 @@ class ModelState(Record, Versioned):
 
     def with_claims(self, claims: Collection[Claim]) -> Self:
         sequences = {claim.deployment.sequence for claim in claims}
-        return self.but(
+        return self.replace(
             claims=tuple(StoredClaim(key_id=c.key_id, payload=c.payload.decode()) for c in claims),
             refused=tuple(r for r in self.refused if r.sequence in sequences),
         )
@@ -107,20 +107,24 @@ class ModelState(Record, Versioned):
         kept = older[:1]
         if kept and kept[0].trial:
             kept += [old for old in older[1:] if not old.trial][:1]
-        return self.but(installed=(new, *kept), unproved=None)
+        return self.replace(installed=(new, *kept), unproved=None)
 
     def with_changed(self, release: str, **changes: Any) -> Self:
-        return self.but(
-            installed=tuple(i.but(**changes) if i.release == release else i for i in self.installed)
+        return self.replace(
+            installed=tuple(
+                i.replace(**changes) if i.release == release else i for i in self.installed
+            )
         )
 
     def without(self, release: str) -> Self:
-        return self.but(installed=tuple(i for i in self.installed if i.release != release))
+        return self.replace(installed=tuple(i for i in self.installed if i.release != release))
 
     def with_refusal(self, attempt: Attempt) -> Self:
         mine = self.unproved and self.unproved.key == attempt.key
-        return self.but(refused=(*self.refused, attempt), unproved=None if mine else self.unproved)
+        return self.replace(
+            refused=(*self.refused, attempt), unproved=None if mine else self.unproved
+        )
 
     def with_tuning(self, key: str, timings: tuple[Timing, ...]) -> Self:
         others = [(other, kept) for other, kept in self.tunings.items() if other != key]
-        return self.but(tunings=dict([*others[1 - _MAX_TUNINGS :], (key, timings)]))
+        return self.replace(tunings=dict([*others[1 - _MAX_TUNINGS :], (key, timings)]))

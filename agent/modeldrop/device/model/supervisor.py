@@ -10,13 +10,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from modeldrop.aio import Slot, uninterrupted, wait_for
-from modeldrop.device.jobs.queue import Route
+from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.device.model.state import Installed
-from modeldrop.device.model.tuning import Entrants, Planner
-from modeldrop.device.resources import Host
+from modeldrop.device.model.tuning import CandidateVariants, TuningScheduler
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.durable import on_disk
 from modeldrop.device.storage.state_file import Ledger
-from modeldrop.device.storage.stored_release import Bundle
+from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.device.update.probation import Probation
 from modeldrop.pool.pool import Pool
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
@@ -31,17 +31,17 @@ _DEATHS_TO_LOSE = 2
 """With no answer between them, after which a rival variant takes over."""
 
 
-class Service:
-    def __init__(self, ledger: Ledger, host: Host, on_change: Callable[[], None]) -> None:
+class WorkerSupervisor:
+    def __init__(self, ledger: Ledger, host: ResourceBudget, on_change: Callable[[], None]) -> None:
         self.ledger, self.host, self.model = ledger, host, ledger.model
-        self.route = Route(ledger.model, host)
-        self.planner = Planner(ledger, host)
-        self.entrants: Entrants | None = None
+        self.route = JobQueue(ledger.model, host)
+        self.planner = TuningScheduler(ledger, host)
+        self.candidates: CandidateVariants | None = None
         self.problem: ModeldropError | None = None
         self.booted = asyncio.Event()
         """Set once the stored release has loaded, or has failed to."""
         self._on_change = on_change
-        self._wake, self._turn = asyncio.Event(), asyncio.Lock()
+        self._wake, self._lock = asyncio.Event(), asyncio.Lock()
         self._paused = False
         self._retiring: set[asyncio.Task[None]] = set()
         self._probation: Probation | None = None
@@ -58,7 +58,7 @@ class Service:
                 self._wake.clear()
                 before = self.problem
                 try:
-                    async with self._turn:
+                    async with self._lock:
                         while not self._paused and not await self._reconcile():
                             pass
                     self.problem, pause_s = None, 0.5
@@ -74,19 +74,21 @@ class Service:
         finally:
             await uninterrupted(self._stop())
 
-    async def install(self, installed: Installed, entrants: Entrants, pool: Pool) -> None:
+    async def install(
+        self, installed: Installed, candidates: CandidateVariants, pool: Pool
+    ) -> None:
         """Commit a swap, and take `pool` over. The old pool finishes the jobs that it has."""
-        async with self._turn:
+        async with self._lock:
             await self.ledger.commit(lambda state: state.with_installed(installed))
-            self.entrants = entrants
+            self.candidates = candidates
             await self._tuning.clear()
-            await self._watch(installed, entrants.bundle)
+            await self._watch(installed, candidates.bundle)
             self._switch(pool)
 
     async def roll_back(self, release: str, code: str, detail: str, pool: Pool | None) -> None:
         """Go back to the previous release, whose `pool` may be running already."""
         try:
-            await self._turn.acquire()
+            await self._lock.acquire()
         except asyncio.CancelledError:
             if pool:
                 await pool.stop()
@@ -94,7 +96,7 @@ class Service:
         try:
             await uninterrupted(self._roll_back(release, code, detail, pool))
         finally:
-            self._turn.release()
+            self._lock.release()
 
     @contextlib.asynccontextmanager
     async def unloaded(self) -> AsyncIterator[None]:
@@ -103,7 +105,7 @@ class Service:
             await asyncio.sleep(0.05)
         self._paused = True
         try:
-            async with self._turn:
+            async with self._lock:
                 await self._tuning.clear()
                 await self._unload()
             yield
@@ -111,7 +113,7 @@ class Service:
             self._paused = False
             self.wake()
 
-    def copy_bytes(self, bundle: Bundle, variants: tuple[str, ...]) -> int:
+    def copy_bytes(self, bundle: StoredRelease, variants: tuple[str, ...]) -> int:
         """What one more worker needs. A running one knows more of activations than a file does."""
         pool = self.route.pool
         running = pool.memory_bytes("RssAnon") // len(pool.workers) if pool and pool.workers else 0
@@ -119,23 +121,23 @@ class Service:
 
     def is_serving(self) -> bool:
         """Whether a job would be run, now or after a short hold."""
-        return self.entrants is not None and not self.route.closed
+        return self.candidates is not None and not self.route.closed
 
     def describe(self) -> Serving | None:
-        pool, entrants = self.route.pool, self.entrants
+        pool, candidates = self.route.pool, self.candidates
         installed = next(
             (i for i in self.ledger.state.installed if pool and i.release == pool.release), None
         )
         if not (pool and installed):
             return None
-        current = entrants and entrants.bundle.digest == pool.release
+        current = candidates and candidates.bundle.digest == pool.release
         return Serving(
             **installed.model_dump(include={"version", "release", "target", "sequence", "key_id"}),
             **pool.plan._asdict(),
             **installed.interface,
             runtime=pool.load["runtime"],
-            tuning=self.planner.describe(entrants, installed.dropped)
-            if entrants and current
+            tuning=self.planner.describe(candidates, installed.dropped)
+            if candidates and current
             else None,
         )
 
@@ -145,25 +147,27 @@ class Service:
         if installed is None:
             await self._serve_nothing()
             return True
-        if self.entrants is None or self.entrants.bundle.digest != installed.release:
+        if self.candidates is None or self.candidates.bundle.digest != installed.release:
             await self._open(installed)
             return False
-        entrants = self.entrants
-        await self._watch(installed, entrants.bundle)
+        candidates = self.candidates
+        await self._watch(installed, candidates.bundle)
         try:
-            await self._match_plan(entrants)
+            await self._match_plan(candidates)
         except ModeldropError as error:
-            await self._after_failed_start(installed, entrants, error)
+            await self._after_failed_start(installed, candidates, error)
             return False
-        if self.planner.needs_timing(entrants):
-            key = entrants.bundle.tuning_key(entrants.runnable())
-            await self._tuning.keep(key, lambda: self.planner.measure_later(entrants, self._timed))
+        if self.planner.needs_timing(candidates):
+            key = candidates.bundle.tuning_key(candidates.runnable())
+            await self._tuning.keep(
+                key, lambda: self.planner.measure_later(candidates, self._timed)
+            )
         elif self._tuning.key:
             await self._tuning.clear()
             self._on_change()
         return True
 
-    async def _watch(self, installed: Installed | None, bundle: Bundle | None) -> None:
+    async def _watch(self, installed: Installed | None, bundle: StoredRelease | None) -> None:
         """Have the right probation in place before its release sees a job."""
         wanted = installed.release if installed and installed.trial else None
         if self._trial.key == wanted:
@@ -177,7 +181,7 @@ class Service:
             await self._trial.keep(wanted, self._probation.run)
 
     async def _serve_nothing(self) -> None:
-        self.entrants = None
+        self.candidates = None
         await self._watch(None, None)
         await self._tuning.clear()
         self.host.release(self.model)
@@ -203,48 +207,50 @@ class Service:
     async def _open(self, installed: Installed) -> bool:
         """Verify a release's files. A damaged release gives way, and so is fetched again."""
         store = self.ledger.store
-        bundle = await on_disk(lambda: Bundle.verified(self.model, installed, store, self.host))
+        bundle = await on_disk(
+            lambda: StoredRelease.verified(self.model, installed, store, self.host)
+        )
         if bundle is None:
             detail = "a stored file is damaged"
             self.ledger.announce(
                 installed.attempt().after(Trigger.DAMAGED, Code.DISK_ERROR, detail)
             )
-            self.entrants = None
+            self.candidates = None
             await self.ledger.record(lambda state: state.without(installed.release))
-        elif self.entrants is None or self.entrants.bundle.digest != bundle.digest:
+        elif self.candidates is None or self.candidates.bundle.digest != bundle.digest:
             stateful = bool(installed.interface.get("stateful"))
-            self.entrants = Entrants(bundle, installed.variants, stateful)
+            self.candidates = CandidateVariants(bundle, installed.variants, stateful)
         return bundle is not None
 
-    async def _match_plan(self, entrants: Entrants) -> None:
-        bundle, pool = entrants.bundle, self.route.pool
-        if not entrants.runnable():
-            why = bundle.variant(entrants.accepted[0]).obstacle(self.host.machine.platform)
+    async def _match_plan(self, candidates: CandidateVariants) -> None:
+        bundle, pool = candidates.bundle, self.route.pool
+        if not candidates.runnable():
+            why = bundle.variant(candidates.accepted[0]).obstacle(self.host.machine.platform)
             raise Unavailable(Code.RUNTIME_MISSING, why or "no variant runs")
-        plan = self.host.plan(self.model, self.planner.demand(entrants))
+        plan = self.host.plan(self.model, self.planner.demand(candidates))
         if pool and pool.release == bundle.digest:
             idle_s = time.monotonic() - self.route.last_answer
             # New workers would cost running sequences their state.
-            in_use = entrants.stateful and idle_s < self.host.config.limits.sequence_idle_s
+            in_use = candidates.stateful and idle_s < self.host.config.limits.sequence_idle_s
             if pool.plan == plan or (in_use and pool.workers):
                 await pool.fill()
                 self.route.closed = None
                 self.route.pump()
                 return
-        if self.host.copies_that_fit(self.copy_bytes(bundle, entrants.accepted)) < plan.workers:
+        if self.host.copies_that_fit(self.copy_bytes(bundle, candidates.accepted)) < plan.workers:
             await self._unload()
         self._switch(await bundle.start(plan))
 
     async def _after_failed_start(
-        self, installed: Installed, entrants: Entrants, error: ModeldropError
+        self, installed: Installed, candidates: CandidateVariants, error: ModeldropError
     ) -> None:
         if not await self._open(installed):
             return
-        if len(entrants.runnable()) > 1:
-            failed = self.host.plan(self.model, self.planner.demand(entrants)).variant
-            entrants.lost[failed] = str(error)
+        if len(candidates.runnable()) > 1:
+            failed = self.host.plan(self.model, self.planner.demand(candidates)).variant
+            candidates.excluded[failed] = str(error)
             return
-        entrants.lost.clear()
+        candidates.excluded.clear()
         its_fault = error.code not in (Code.RUNTIME_MISSING, Code.MODEL_UNAVAILABLE)
         if not (installed.trial and its_fault and len(self.ledger.state.installed) > 1):
             raise error
@@ -290,9 +296,9 @@ class Service:
         self.route.restarts += 1
         self._deaths = 1 if self.route.last_answer > self._last_death else self._deaths + 1
         self._last_death = time.monotonic()
-        entrants = self.entrants
-        if entrants and self._deaths >= _DEATHS_TO_LOSE and len(entrants.runnable()) > 1:
-            entrants.lost[pool.plan.variant] = failure.error
+        candidates = self.candidates
+        if candidates and self._deaths >= _DEATHS_TO_LOSE and len(candidates.runnable()) > 1:
+            candidates.excluded[pool.plan.variant] = failure.error
         elif self._probation and not busy:
             self._probation.worker_died_idle(failure)
         self.wake()

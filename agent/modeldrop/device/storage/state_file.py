@@ -21,7 +21,7 @@ class Ledger:
         self.state = store.read_state()
         self.unsaved: Unavailable | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def commit(self, change: Change) -> None:
         """Make a change that must not take effect unless it is on disk."""
@@ -32,7 +32,7 @@ class Ledger:
         await uninterrupted(self._apply(change, must_save=False))
 
     async def _apply(self, change: Change, must_save: bool) -> None:
-        async with self._turn:
+        async with self._lock:
             state = change(self.state)
             if state == self.state and not self.unsaved:
                 return

@@ -134,7 +134,7 @@ class Store:
             kept.update(name for file in release.files() for name in (file.sha256, *file.index))
         return [path for path in self._folder.glob("*/*") if path.name not in kept]
 
-    def sweep(self, releases: Iterable[str]) -> None:
+    def collect_garbage(self, releases: Iterable[str]) -> None:
         """Delete all that `releases` do not reach."""
         for path in self.unreachable(releases):
             path.unlink()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from modeldrop.device.model.state import Installed
-from modeldrop.device.resources import Host
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.store import Store
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.pool import Pool
@@ -19,15 +19,17 @@ _BYTES_PER_MODEL_BYTE = 2.5  # the mapped file, the packed weights, and some act
 
 
 @dataclass(frozen=True)
-class Bundle:
+class StoredRelease:
     model: str
     digest: str
     release: Release
     store: Store
-    host: Host
+    host: ResourceBudget
 
     @classmethod
-    def verified(cls, model: str, installed: Installed, store: Store, host: Host) -> Self | None:
+    def verified(
+        cls, model: str, installed: Installed, store: Store, host: ResourceBudget
+    ) -> Self | None:
         """Blocks while it hashes every file. None if one is damaged."""
         release = store.release(installed.release)
         if release is None:

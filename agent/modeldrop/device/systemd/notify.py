@@ -38,8 +38,8 @@ def with_credentials(config: Config) -> Config:
 
 def status_line(daemon: Daemon) -> str:
     serving, others = [], []
-    for name, keeper in sorted(daemon.keepers.items()):
-        service, installed = keeper.service, keeper.ledger.state.serving
+    for name, controller in sorted(daemon.controllers.items()):
+        service, installed = controller.service, controller.ledger.state.serving
         if now := service.describe():
             serving.append(f"{name} {now.version} ({now.runtime})")
         elif installed:

@@ -23,7 +23,7 @@ _REFUSALS_PER_MINUTE = 60
 _MAX_DETAIL_CHARS = 2000
 
 
-class Retained:
+class RetainedPublisher:
     """A retained topic that follows a value. One message is in flight, and the newest is next."""
 
     def __init__(

@@ -14,13 +14,13 @@ from modeldrop import __version__
 from modeldrop.config.settings import Config, Endpoint, Stream
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_source import client_id
-from modeldrop.device.model.controller import Keeper
+from modeldrop.device.model.controller import ModelController
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.homeassistant import AVAILABILITY, DiscoveryTopics, slug
 from modeldrop.protocol.status import ModelHealth
 from modeldrop.protocol.topics import Topics, is_publishable, wildcard_levels
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import Identity
+from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.worker.ipc import ResultInfo
 
@@ -40,11 +40,13 @@ class _Sensor(NamedTuple):
 
 
 class HomeAssistant:
-    def __init__(self, config: Config, device: str, keepers: Mapping[str, Keeper]) -> None:
-        self._config, self._device, self._keepers = config, device, keepers
+    def __init__(
+        self, config: Config, device: str, controllers: Mapping[str, ModelController]
+    ) -> None:
+        self._config, self._device, self._keepers = config, device, controllers
         self._topics = DiscoveryTopics(Topics(config.prefix), config.home_assistant_prefix, device)
         self._availability = self._topics.state(AVAILABILITY)
-        identity = Identity(
+        identity = ClientOptions(
             Endpoint.parse(config.broker),
             client_id(config, device, "homeassistant"),
             will=lambda: (self._availability, b"offline"),
@@ -79,8 +81,8 @@ class HomeAssistant:
             self._health.clear()
             # The will of our last connection can fire after the new one has spoken.
             self._published.pop(self._availability, None)
-        for model, keeper in self._keepers.items():
-            route = keeper.service.route
+        for model, controller in self._keepers.items():
+            route = controller.service.route
             if model not in self._health:
                 self._health[model] = route.health()
             if self._answered not in route.observers:
@@ -97,8 +99,8 @@ class HomeAssistant:
             self._announced.add(message.topic.split("/")[-2])
 
     def _sensors(self) -> Iterator[_Sensor]:
-        for model, keeper in self._keepers.items():
-            if serving := keeper.ledger.state.serving:
+        for model, controller in self._keepers.items():
+            if serving := controller.ledger.state.serving:
                 health, name = self._health[model], slug(model)
                 version = {"value": serving.attempt().version}
                 yield _Sensor(f"{name}-version", f"{model} version", version, _DIAGNOSTIC)

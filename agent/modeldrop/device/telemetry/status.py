@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from modeldrop import __version__
-from modeldrop.device.jobs.mqtt_source import Intake
-from modeldrop.device.model.controller import Keeper
-from modeldrop.device.resources import Host
+from modeldrop.device.jobs.mqtt_source import MqttJobSource
+from modeldrop.device.model.controller import ModelController
+from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.telemetry import sensors
-from modeldrop.device.telemetry.events import Retained
+from modeldrop.device.telemetry.events import RetainedPublisher
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
@@ -30,19 +30,19 @@ _TWIN_MEMORY_S = 300.0
 class Presence:
     def __init__(
         self,
-        host: Host,
+        host: ResourceBudget,
         state_dir: Path,
         session: Session,
-        intake: Intake,
-        keepers: Mapping[str, Keeper],
+        intake: MqttJobSource,
+        controllers: Mapping[str, ModelController],
         keys: Callable[[], TrustedKeys],
     ) -> None:
         self._host, self._state_dir, self._session, self._intake = host, state_dir, session, intake
-        self._keepers, self._keys = keepers, keys
+        self._keepers, self._keys = controllers, keys
         topics = Topics(host.config.prefix)
         self.topic = topics.status(host.device)
-        self.status = Retained(session, self.topic, lambda: self._status(self._state))
-        self.health = Retained(
+        self.status = RetainedPublisher(session, self.topic, lambda: self._status(self._state))
+        self.health = RetainedPublisher(
             session,
             topics.health(host.device),
             self._health,
@@ -65,11 +65,11 @@ class Presence:
 
     async def run(self) -> None:
         interval_s = self._host.config.health_interval_s
-        patience_s = self._intake.patience_s
+        timeout_s = self._intake.timeout_s
         while True:
-            await asyncio.sleep(interval_s - patience_s)
+            await asyncio.sleep(interval_s - timeout_s)
             self._intake.probe()
-            await asyncio.sleep(patience_s)
+            await asyncio.sleep(timeout_s)
             self._readings = await asyncio.to_thread(sensors.readings, self._state_dir)
             if await self._host.detect_again():
                 self.status.changed()
@@ -130,9 +130,12 @@ class Presence:
 
     def _health(self) -> Health:
         problems = [self._twin()] if self._has_twin() else []
-        errors = [self._intake.deafness(), *(session.error for session in self._intake.sessions)]
-        for keeper in self._keepers.values():
-            errors += [keeper.service.problem, keeper.ledger.unsaved]
+        errors = [
+            self._intake.probe_failure(),
+            *(session.error for session in self._intake.sessions),
+        ]
+        for controller in self._keepers.values():
+            errors += [controller.service.problem, controller.ledger.unsaved]
         problems += [Problem(code=e.code, detail=e.message) for e in errors if e]
         problems += [
             Problem(
@@ -148,11 +151,11 @@ class Presence:
             uptime_s=round(time.monotonic() - self._started, 1),
             problems=tuple(problems),
             models={
-                name: keeper.service.route.health().model_copy(
+                name: controller.service.route.health().model_copy(
                     update={"on_probation": bool(serving.trial)}
                 )
-                for name, keeper in self._keepers.items()
-                if (serving := keeper.ledger.state.serving)
+                for name, controller in self._keepers.items()
+                if (serving := controller.ledger.state.serving)
             },
             **self._readings,
         )

@@ -52,10 +52,10 @@ class Download:
 
         return await on_disk(lambda: sum(file.size - written(file) for file in files))
 
-    async def files(self, files: Collection[File], donors: Collection[str]) -> None:
-        """Pieces that the stored releases `donors` hold are copied from them."""
+    async def files(self, files: Collection[File], seed_releases: Collection[str]) -> None:
+        """Pieces that the stored releases `seed_releases` hold are copied from them."""
         self._total = sum(file.size for file in files)
-        local = await on_disk(lambda: self._local_pieces(donors))
+        local = await on_disk(lambda: self._local_pieces(seed_releases))
         for file in files:
             pieces = decode_index(file, await self._small(file.index))
             if any(piece.size > MAX_BLOB_BYTES for piece in pieces):
@@ -78,10 +78,10 @@ class Download:
             found.append(data)
         return found
 
-    def _local_pieces(self, donors: Collection[str]) -> dict[str, tuple[Path, int]]:
+    def _local_pieces(self, seed_releases: Collection[str]) -> dict[str, tuple[Path, int]]:
         return {
             piece.sha256: (self._store.path(file.sha256), piece.offset)
-            for release in filter(None, map(self._store.release, donors))
+            for release in filter(None, map(self._store.release, seed_releases))
             for file in release.files()
             for piece in self._store.pieces(file) or ()
         }

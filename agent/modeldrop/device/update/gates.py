@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from modeldrop.device.storage.stored_release import Bundle
+from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.pool import Pool
 from modeldrop.protocol.deployment import Gates
@@ -32,7 +32,7 @@ def shortlist(release: Release, platform: Platform, native_code: bool) -> Shortl
     return Shortlist(kept, {name: str(error) for name, error in dropped.items()})
 
 
-async def accept(bundle: Bundle, variants: Shortlist) -> tuple[Shortlist, Pool]:
+async def accept(bundle: StoredRelease, variants: Shortlist) -> tuple[Shortlist, Pool]:
     """Run the samples on each variant, one at a time. The pool is that of the best placed."""
     errors: dict[str, ModeldropError] = {}
     interfaces: dict[str, Mapping[str, Any]] = {}
@@ -57,7 +57,7 @@ async def accept(bundle: Bundle, variants: Shortlist) -> tuple[Shortlist, Pool]:
     return passed, pool or await start_checked(bundle, Plan(first))
 
 
-async def start_checked(bundle: Bundle, plan: Plan) -> Pool:
+async def start_checked(bundle: StoredRelease, plan: Plan) -> Pool:
     doing, pool = "loading it", None
     timeout_s = bundle.host.config.for_model(bundle.model).job_timeout_s
     try:
@@ -87,7 +87,7 @@ def check_interface(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         )
 
 
-async def check_budgets(bundle: Bundle, pool: Pool, gates: Gates) -> None:
+async def check_budgets(bundle: StoredRelease, pool: Pool, gates: Gates) -> None:
     if gates.max_latency_ms:
         request = ipc.Time(seconds=0.2, runs=5, sample=bundle.timing_sample())
         timeout_s = bundle.host.config.limits.load_timeout_s

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from modeldrop import __version__
 from modeldrop.aio import uninterrupted
 from modeldrop.device.model.policy import Install
-from modeldrop.device.model.state import Attempt, Installed, Trial
-from modeldrop.device.model.supervisor import Service
-from modeldrop.device.model.tuning import QUIET_S, Entrants
+from modeldrop.device.model.state import Attempt, Installed, ProbationLeft
+from modeldrop.device.model.supervisor import WorkerSupervisor
+from modeldrop.device.model.tuning import QUIET_S, CandidateVariants
 from modeldrop.device.storage.durable import on_disk
-from modeldrop.device.storage.stored_release import Bundle
+from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.device.update import gates as acceptance
 from modeldrop.device.update.download import Download
 from modeldrop.device.update.gates import Shortlist
@@ -35,7 +35,7 @@ class Update:
     def __init__(
         self,
         step: Install,
-        service: Service,
+        service: WorkerSupervisor,
         blobs: Blobs,
         native_code: bool,
         on_change: Callable[[], None],
@@ -52,7 +52,7 @@ class Update:
         self._pause_s = _FIRST_RETRY_S
         unproved = self._ledger.state.unproved
         if unproved and unproved.key == self.attempt.key:
-            self.attempt = self.attempt.but(restarts=unproved.restarts)
+            self.attempt = self.attempt.replace(restarts=unproved.restarts)
 
     async def run(self) -> None:
         """Ends in a swap or a rejection. A fault of the moment starts it over, in its phase."""
@@ -73,7 +73,9 @@ class Update:
     async def _reject(self, error: ModeldropError) -> None:
         refusal = self.attempt.after(Trigger.FAILED, error.code, error.message)
         self._ledger.announce(refusal)
-        await self._ledger.record(lambda state: state.with_refusal(refusal.but(agent=__version__)))
+        await self._ledger.record(
+            lambda state: state.with_refusal(refusal.replace(agent=__version__))
+        )
 
     async def _wait_for_turn(self) -> None:
         if self._deployment.spread_s:
@@ -84,7 +86,7 @@ class Update:
         bundle, variants = await self._fetch()
         self._pass(Phase.FETCHING)
         await self._service.booted.wait()
-        await self._ledger.commit(lambda state: state.but(unproved=self.attempt))
+        await self._ledger.commit(lambda state: state.replace(unproved=self.attempt))
         serving = self._ledger.state.serving
         fits = self._host.copies_that_fit(self._service.copy_bytes(bundle, variants.variants)) > 0
         if serving and self._gates.shadow and not fits:
@@ -95,7 +97,7 @@ class Update:
             finally:
                 await self._stop_candidate()
 
-    async def _fetch(self) -> tuple[Bundle, Shortlist]:
+    async def _fetch(self) -> tuple[StoredRelease, Shortlist]:
         ledger, wanted, config = self._ledger, self._step.wanted, self._host.config
         source = Mirror(wanted.mirror, config.mirror_ca_file) if wanted.mirror else self._blobs
         rate = config.limits.download_bytes_per_s
@@ -106,13 +108,15 @@ class Update:
         if files := await download.lacking(release.files(chosen)):
             await self._make_space(download, files)
             await download.files(files, [old.release for old in ledger.state.installed])
-        return Bundle(ledger.model, wanted.release, release, ledger.store, self._host), variants
+        return StoredRelease(
+            ledger.model, wanted.release, release, ledger.store, self._host
+        ), variants
 
     async def _make_space(self, download: Download, files: list[File]) -> None:
         """The previous release gives way if it must, once the serving one is proved."""
         store, installed = self._ledger.store, self._ledger.state.installed
         kept = [self._step.wanted.release, *(old.release for old in installed)]
-        await on_disk(functools.partial(store.sweep, kept))
+        await on_disk(functools.partial(store.collect_garbage, kept))
         needed = await download.bytes_to_write(files) + self._host.config.limits.min_free_bytes
         free = await on_disk(store.free_bytes)
         if needed <= free:
@@ -124,10 +128,10 @@ class Update:
                 f"the release needs {needed / 2**20:.1f} MiB free, the reserve included, "
                 f"and the state folder has {free >> 20} MiB",
             )
-        await self._ledger.record(lambda state: state.but(installed=state.installed[:1]))
-        await on_disk(functools.partial(store.sweep, kept[:2]))
+        await self._ledger.record(lambda state: state.replace(installed=state.installed[:1]))
+        await on_disk(functools.partial(store.collect_garbage, kept[:2]))
 
-    async def _prove(self, bundle: Bundle, variants: Shortlist, unloaded: bool) -> None:
+    async def _prove(self, bundle: StoredRelease, variants: Shortlist, unloaded: bool) -> None:
         service, planner, serving = self._service, self._service.planner, self._ledger.state.serving
         variants, self._pool = await acceptance.accept(bundle, variants)
         interface = dict(self._pool.loaded)
@@ -135,13 +139,13 @@ class Update:
             acceptance.check_interface(serving.interface, interface)
         self._pass(Phase.TESTING)
 
-        entrants = Entrants(bundle, variants.variants, self._pool.loaded["stateful"])
-        if planner.needs_timing(entrants) and self._is_quiet():
+        candidates = CandidateVariants(bundle, variants.variants, self._pool.loaded["stateful"])
+        if planner.needs_timing(candidates) and self._is_quiet():
             if self._host.copies_that_fit(bundle.copy_bytes(variants.variants)) < 1:
                 await self._stop_candidate()
-            await planner.measure(entrants, background=False, unloaded=unloaded)
-        planner.inherit(entrants, service.entrants)
-        await self._start_as_planned(entrants)
+            await planner.measure(candidates, background=False, unloaded=unloaded)
+        planner.inherit(candidates, service.candidates)
+        await self._start_as_planned(candidates)
         await acceptance.check_budgets(bundle, self._pool, self._gates)
 
         if serving and self._gates.shadow and not self._shadowed:
@@ -150,44 +154,44 @@ class Update:
             await self._stop_candidate()
             await shadow(bundle, variant, service.route, self._gates.shadow, self._report)
             self._shadowed = True
-            await self._start_as_planned(entrants)
-        await uninterrupted(self._swap(entrants, variants.dropped, interface))
+            await self._start_as_planned(candidates)
+        await uninterrupted(self._swap(candidates, variants.dropped, interface))
 
     def _is_quiet(self) -> bool:
         return self._host.activity.quiet_for(QUIET_S) and not self._service.route.unanswered
 
-    async def _start_as_planned(self, entrants: Entrants) -> None:
+    async def _start_as_planned(self, candidates: CandidateVariants) -> None:
         """A variant that fails under its plan loses the race, unless it is the last."""
         while True:
-            plan = self._host.preview(self._ledger.model, self._service.planner.demand(entrants))
+            plan = self._host.preview(self._ledger.model, self._service.planner.demand(candidates))
             if self._pool and self._pool.plan == plan and self._pool.pick(1):
                 return
             await self._stop_candidate()
             try:
-                self._pool = await acceptance.start_checked(entrants.bundle, plan)
+                self._pool = await acceptance.start_checked(candidates.bundle, plan)
             except Rejected as error:
-                if len(entrants.runnable()) == 1:
+                if len(candidates.runnable()) == 1:
                     raise
-                entrants.lost[plan.variant] = str(error)
+                candidates.excluded[plan.variant] = str(error)
 
     async def _swap(
-        self, entrants: Entrants, dropped: dict[str, str], interface: dict[str, object]
+        self, candidates: CandidateVariants, dropped: dict[str, str], interface: dict[str, object]
     ) -> None:
         assert self._pool
         gates = self._gates
-        trial = Trial(seconds=gates.probation_s, jobs=gates.probation_jobs)
+        trial = ProbationLeft(seconds=gates.probation_s, jobs=gates.probation_jobs)
         installed = Installed(
-            release=entrants.bundle.digest,
-            version=entrants.bundle.release.version,
+            release=candidates.bundle.digest,
+            version=candidates.bundle.release.version,
             target=self._deployment.target,
             sequence=self._deployment.sequence,
             key_id=self._step.claim.key_id,
-            variants=tuple(name for name in entrants.accepted if name not in entrants.lost),
-            dropped=dropped | entrants.lost,
+            variants=tuple(name for name in candidates.accepted if name not in candidates.excluded),
+            dropped=dropped | candidates.excluded,
             interface=interface,
             trial=trial if gates.probation_s else None,
         )
-        await self._service.install(installed, entrants, self._pool)
+        await self._service.install(installed, candidates, self._pool)
         self._pool = None
         self._move(installed.attempt())
 
@@ -211,7 +215,10 @@ class Update:
 
     def _report(self, done: int, total: int) -> None:
         if self.attempt.code and self.progress and done > self.progress.done:
-            self.attempt, self._pause_s = self.attempt.but(code=None, detail=None), _FIRST_RETRY_S
+            self.attempt, self._pause_s = (
+                self.attempt.replace(code=None, detail=None),
+                _FIRST_RETRY_S,
+            )
         self.progress = Progress(done=done, total=total)
         if time.monotonic() - self._reported > _PROGRESS_S:
             self._reported = time.monotonic()

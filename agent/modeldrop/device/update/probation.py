@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from modeldrop.aio import wait_for
 from modeldrop.device.jobs.job import Job
-from modeldrop.device.model.state import Installed, Trial
+from modeldrop.device.model.state import Installed, ProbationLeft
 from modeldrop.device.storage.durable import on_disk
-from modeldrop.device.storage.stored_release import Bundle
+from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Reply
@@ -19,7 +19,7 @@ from modeldrop.protocol.phases import Trigger
 from modeldrop.worker.ipc import Failure, Kind
 
 if TYPE_CHECKING:
-    from modeldrop.device.model.supervisor import Service
+    from modeldrop.device.model.supervisor import WorkerSupervisor
 
 _MAX_IDLE_DEATHS = 3
 _MAX_SUSPECTS = 16
@@ -28,7 +28,9 @@ _SAMPLE_RETRY_S = 5.0
 
 
 class Probation:
-    def __init__(self, service: "Service", installed: Installed, bundle: Bundle) -> None:
+    def __init__(
+        self, service: "WorkerSupervisor", installed: Installed, bundle: StoredRelease
+    ) -> None:
         assert installed.trial
         self._service, self._route, self._ledger = service, service.route, service.ledger
         self._release, self._trial, self._checks = bundle.digest, installed.trial, bundle.checks()
@@ -77,7 +79,7 @@ class Probation:
                 await wait_for(self._news, min(ends, checkpoint) - now)
             elif now < ends:
                 # Time served survives a power cut, at the price of about ten writes in all.
-                await self._save(Trial(seconds=ends - now, jobs=self._trial.jobs))
+                await self._save(ProbationLeft(seconds=ends - now, jobs=self._trial.jobs))
                 checkpoint = now + max(_FIRST_CHECKPOINT_S, self._trial.seconds / 10)
             elif self._good < self._trial.jobs and self._checks:
                 await self._run_sample()
@@ -146,7 +148,7 @@ class Probation:
         bundle, store = None, self._ledger.store
         if installed:
             bundle = await on_disk(
-                lambda: Bundle.verified(service.model, installed[0], store, service.host)
+                lambda: StoredRelease.verified(service.model, installed[0], store, service.host)
             )
         if not bundle:
             raise ModeldropError(Code.MODEL_UNAVAILABLE, "there is no previous release to ask")
@@ -166,5 +168,5 @@ class Probation:
         previous, self._previous = self._previous, None
         await self._service.roll_back(self._release, failure.code, failure.error, previous)
 
-    async def _save(self, trial: Trial | None) -> None:
+    async def _save(self, trial: ProbationLeft | None) -> None:
         await self._ledger.record(lambda state: state.with_changed(self._release, trial=trial))

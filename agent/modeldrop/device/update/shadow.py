@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from modeldrop.device.jobs.job import Job
-from modeldrop.device.jobs.queue import Route
-from modeldrop.device.storage.stored_release import Bundle
+from modeldrop.device.jobs.queue import JobQueue
+from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.deployment import Shadow
@@ -15,9 +15,9 @@ from modeldrop.worker.ipc import Kind
 
 
 async def shadow(
-    bundle: Bundle,
+    bundle: StoredRelease,
     variant: str,
-    route: Route,
+    route: JobQueue,
     gate: Shadow,
     on_progress: Callable[[int, int], None],
 ) -> None:

@@ -38,13 +38,13 @@ async def records(
         waiting.append({"received": round(time.time(), 3), **record})
         news.set()
 
-    def absorb(address: Address, message: Message) -> None:
+    def on_message(address: Address, message: Message) -> None:
         if address.tail is None and address.kind == "events":
             add(_event(address, message.payload))
         elif address.kind == "desired" and message.payload and not message.retain:
             add(_deployment(address, message.payload, keys))
 
-    async with connect(config, session=session, handler=absorb) as connection:
+    async with connect(config, session=session, handler=on_message) as connection:
 
         def reconnected() -> None:
             if not (connection.session.link and connection.session.link.resumed):

@@ -34,7 +34,7 @@ class Pruned:
 async def prune(config: Config, *, dry_run: bool) -> list[Pruned]:
     async with connect(config) as connection, watch(connection, quiet_s=_QUIET_S) as view:
         pruner = _Pruner(connection, view)
-        with connection.handling(pruner.absorb):
+        with connection.handling(pruner.on_message):
             return await pruner.run(dry_run)
 
 
@@ -46,7 +46,7 @@ class _Pruner:
         self._pushed_to: set[str] = set()
         self._link = connection.session.link
 
-    def absorb(self, address: Address, message: Message) -> None:
+    def on_message(self, address: Address, message: Message) -> None:
         model, name = address.model, address.tail or ""
         if address.kind == "blobs" and message.payload and is_name(model) and len(name) == 64:
             self._sizes[model][name] = len(message.payload)

@@ -11,7 +11,7 @@ from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import ALL, PROBE_PAYLOAD, Address, Topics
 from modeldrop.transport.blobs import Blobs
 from modeldrop.transport.mqtt.codec import MAX_PACKET_BYTES, Message
-from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, Identity, check_credentials
+from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions, check_credentials
 from modeldrop.transport.mqtt.session import Session
 
 Handler = Callable[[Address, Message], None]
@@ -30,7 +30,7 @@ class Connection:
         self.name = secrets.token_hex(6)
         lasting = session and f"{session}-{digest_of(config.prefix.encode())[:8]}"
         client_id = f"modeldrop-{lasting or self.name}"
-        identity = Identity(Endpoint.parse(broker), client_id, persistent=bool(session))
+        identity = ClientOptions(Endpoint.parse(broker), client_id, persistent=bool(session))
         self.session = Session(config, identity, self._arrived, max_payload_bytes=MAX_PACKET_BYTES)
         self.blobs = Blobs(self.session, self.topics, patience_s=2.0)
         self._handlers: list[Handler] = []

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from modeldrop.fleet.broker.view import Device, Sighting, View, Wanted
+from modeldrop.fleet.broker.view import Device, UnverifiedDeployment, View, Wanted
 from modeldrop.fleet.rollout.steps import Steps, rollout_sequence
 from modeldrop.fleet.rollout.waves import QUEUED, member, obeyed
 from modeldrop.protocol.deployment import SERVE, Deployment
@@ -52,11 +52,11 @@ def snapshot(view: View) -> Snapshot:
     return Snapshot(devices, running, view.problem)
 
 
-def sightings(view: View, model: str) -> dict[str, Sighting]:
+def sightings(view: View, model: str) -> dict[str, UnverifiedDeployment]:
     return {seen.deployment.target: seen for seen in view.unverified(model)}
 
 
-def rollouts(view: View, newest: Mapping[str, Sighting]) -> Iterator[Rollout]:
+def rollouts(view: View, newest: Mapping[str, UnverifiedDeployment]) -> Iterator[Rollout]:
     for target, steps in Steps.by_target(newest).items():
         every = steps.forward | steps.back
         if not every:
@@ -83,7 +83,7 @@ def rollouts(view: View, newest: Mapping[str, Sighting]) -> Iterator[Rollout]:
         )
 
 
-def _in_no_wave(device: Device, newest: Mapping[str, Sighting], halted: bool) -> str:
+def _in_no_wave(device: Device, newest: Mapping[str, UnverifiedDeployment], halted: bool) -> str:
     if (seen := obeyed(device, newest)) and seen.deployment.pin:
         return "pinned"
     return "untouched" if halted else QUEUED if device.state == "online" else "offline"
@@ -101,7 +101,7 @@ def _in_a_wave(device: Device, step: Deployment) -> str:
 
 
 def _wanted(
-    device: Device, wishes: Mapping[str, Mapping[str, Sighting]]
+    device: Device, wishes: Mapping[str, Mapping[str, UnverifiedDeployment]]
 ) -> Iterator[tuple[str, Wanted]]:
     if device.status is None:
         return  # its groups are not known

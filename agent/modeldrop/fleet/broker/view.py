@@ -37,7 +37,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class UnverifiedDeployment:
     """A deployment that may be forged: to show, and never to obey or to sign again."""
 
     deployment: Deployment
@@ -116,7 +116,7 @@ class View:
         self._changed = asyncio.Event()
         self._listed_on: Link | None = None
         self._verified: dict[tuple[str, str], tuple[TrustedKeys, Claim | None]] = {}
-        self._sighted: dict[tuple[str, str], Sighting | None] = {}
+        self._sighted: dict[tuple[str, str], UnverifiedDeployment | None] = {}
 
     @property
     def problem(self) -> str | None:
@@ -164,7 +164,7 @@ class View:
                 found.append(claim)
         return found
 
-    def unverified(self, model: str | None = None) -> Iterator[Sighting]:
+    def unverified(self, model: str | None = None) -> Iterator[UnverifiedDeployment]:
         for name in self.desired if model is None else [model]:
             for target, envelope in self.desired.get(name, {}).items():
                 if (name, target) not in self._sighted:
@@ -189,7 +189,7 @@ class View:
                 await self._changed.wait()
         self._changed.clear()
 
-    def absorb(self, address: Address, message: Message) -> None:
+    def on_message(self, address: Address, message: Message) -> None:
         if address.tail is not None:
             return
         if address.kind == "desired" and is_name(address.model):
@@ -233,11 +233,11 @@ class View:
             del self.devices[device.name]
 
 
-def _sight(envelope: bytes, target: str, model: str) -> Sighting | None:
+def _sight(envelope: bytes, target: str, model: str) -> UnverifiedDeployment | None:
     with contextlib.suppress(Rejected):
         deployment = peek(envelope)
         if (deployment.target, deployment.model) == (target, model):
-            return Sighting(deployment, digest_of(envelope))
+            return UnverifiedDeployment(deployment, digest_of(envelope))
     return None
 
 
@@ -262,7 +262,7 @@ async def watch(
 ) -> AsyncIterator[View]:
     """One view a connection. `device` narrows the reports; `model` joins the config's list."""
     view = View(connection, device, model, quiet_s)
-    with connection.handling(view.absorb):
+    with connection.handling(view.on_message):
         try:
             await view.catch_up()
             yield view

@@ -2,47 +2,51 @@
 
 from modeldrop.fleet.deploy import preflight, publish
 from modeldrop.fleet.deploy.confirm import Confirmation, Outcome, Repair, Waiting
-from modeldrop.fleet.deploy.context import Desk, rollback_command
-from modeldrop.fleet.deploy.options import Terms
-from modeldrop.fleet.release.build import Contents
+from modeldrop.fleet.deploy.context import DeployContext, rollback_command
+from modeldrop.fleet.deploy.options import DeploymentOptions
+from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
 from modeldrop.fleet.rollout.waves import obeyed
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates
 from modeldrop.protocol.errors import Code, Rejected
 
 
-async def conclude(
-    work: Desk, deployment: Deployment, waiting: Waiting, repair: Repair | None = None
+async def publish_and_confirm(
+    ctx: DeployContext, deployment: Deployment, waiting: Waiting, repair: Repair | None = None
 ) -> Outcome:
-    if unfinished := steps.Steps.read(work).any_forward():
-        work.note(f"this ends the unfinished rollout of version {unfinished.version}")
-    confirmation = Confirmation(work.view, deployment, work.signer.id, work.notify)
-    envelope = await publish.publish(work.view, work.signer, deployment)
-    await steps.clear_spent(work)
-    current = work.lineage().current
+    if unfinished := steps.Steps.read(ctx).any_forward():
+        ctx.note(f"this ends the unfinished rollout of version {unfinished.version}")
+    confirmation = Confirmation(ctx.view, deployment, ctx.signer.id, ctx.notify)
+    envelope = await publish.publish(ctx.view, ctx.signer, deployment)
+    await steps.clear_spent(ctx)
+    current = ctx.lineage().current
     if current and deployment.action != WITHDRAW and current.deployment != deployment:
         other = current.deployment
-        work.note(f"{'a pin' if other.pin else 'a newer push'} on {other.target} outranks this one")
+        ctx.note(f"{'a pin' if other.pin else 'a newer push'} on {other.target} outranks this one")
     return await confirmation.wait(envelope, waiting, repair)
 
 
-async def push(work: Desk, contents: Contents, terms: Terms, waiting: Waiting) -> Outcome:
+async def push(
+    ctx: DeployContext, contents: ReleaseInputs, terms: DeploymentOptions, waiting: Waiting
+) -> Outcome:
     async with (
-        preflight.packed_for(work, contents, terms) as packed,
-        preflight.uploaded(work, packed, terms) as repair,
+        preflight.packed_for(ctx, contents, terms) as packed,
+        preflight.uploaded(ctx, packed, terms) as repair,
     ):
-        return await conclude(work, preflight.deployment_of(work, packed, terms), waiting, repair)
+        return await publish_and_confirm(
+            ctx, preflight.deployment_of(ctx, packed, terms), waiting, repair
+        )
 
 
-async def rollback(work: Desk, version: str | None, pin: bool, waiting: Waiting) -> Outcome:
-    unfinished = steps.Steps.read(work)
+async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: Waiting) -> Outcome:
+    unfinished = steps.Steps.read(ctx)
     if unfinished.forward and version is None:
         if pin:
             raise Rejected(Code.CONFLICT, "a rollout is unfinished: to pin, name a version (--to)")
-        return await steps.call_off(work, unfinished, waiting)
-    current, lineage = work.wanted().deployment, work.lineage()
+        return await steps.abort_rollout(ctx, unfinished, waiting)
+    current, lineage = ctx.wanted().deployment, ctx.lineage()
     if version is None:
-        _check_no_halt_is_meant(work, unfinished, current)
+        _check_no_halt_is_meant(ctx, unfinished, current)
     # A version that is asked for by name may be the present one, which ends a rollout or pins it.
     history = [
         past
@@ -55,7 +59,7 @@ async def rollback(work: Desk, version: str | None, pin: bool, waiting: Waiting)
         wanted = f"version {version}" if version else "earlier release"
         raise Rejected(
             Code.NOT_FOUND,
-            f"{work.model} on {work.target} has no {wanted} to go back to (earlier: {known})",
+            f"{ctx.model} on {ctx.target} has no {wanted} to go back to (earlier: {known})",
         )
     past = history[position]
     since = max(d.gates.interface_since for d in (current, *unfinished.forward.values()))
@@ -64,15 +68,15 @@ async def rollback(work: Desk, version: str | None, pin: bool, waiting: Waiting)
         version=past.version,
         mirror=past.mirror,
         history=tuple(history[position + 1 :]),
-        pin=pin or (current.pin and current.target == work.target),
+        pin=pin or (current.pin and current.target == ctx.target),
         # It has served before, and the release that it replaces is no yardstick for it.
         gates=Gates(probation_s=0),
         allow_interface_change=past.sequence < max(since, lineage.interface_since),
     )
-    return await conclude(work, deployment, waiting)
+    return await publish_and_confirm(ctx, deployment, waiting)
 
 
-def _check_no_halt_is_meant(work: Desk, own: steps.Steps, current: Deployment) -> None:
+def _check_no_halt_is_meant(ctx: DeployContext, own: steps.Steps, current: Deployment) -> None:
     """Whoever comes a moment late, or names the wrong target, would lose the good release too."""
     further = f"To go back from version {current.version}, name a version (--to)"
     if halt := own.halt():
@@ -80,30 +84,30 @@ def _check_no_halt_is_meant(work: Desk, own: steps.Steps, current: Deployment) -
             Code.CONFLICT,
             f"the rollout of version {halt.version} has halted, and is rolled back. {further}",
         )
-    addressed = {device.name for device in work.view.addressed(work.target)}
-    for target, other in steps.Steps.by_target(work.claims()).items():
+    addressed = {device.name for device in ctx.view.addressed(ctx.target)}
+    for target, other in steps.Steps.by_target(ctx.claims()).items():
         if addressed & other.forward.keys():
             raise Rejected(
                 Code.CONFLICT,
-                f"a rollout to {target} is unfinished: `{rollback_command(work.model, target)}` "
+                f"a rollout to {target} is unfinished: `{rollback_command(ctx.model, target)}` "
                 f"halts it. {further}",
             )
 
 
-async def remove(work: Desk, pin: bool, waiting: Waiting) -> Outcome:
-    reported = any(work.model in device.models for device in work.view.addressed(work.target))
-    if not (reported or work.view.desired.get(work.model)):
-        raise Rejected(Code.NOT_FOUND, f"there is no model named {work.model}")
-    return await conclude(work, work.lineage().deployment(action=REMOVE, pin=pin), waiting)
+async def remove(ctx: DeployContext, pin: bool, waiting: Waiting) -> Outcome:
+    reported = any(ctx.model in device.models for device in ctx.view.addressed(ctx.target))
+    if not (reported or ctx.view.desired.get(ctx.model)):
+        raise Rejected(Code.NOT_FOUND, f"there is no model named {ctx.model}")
+    return await publish_and_confirm(ctx, ctx.lineage().deployment(action=REMOVE, pin=pin), waiting)
 
 
-async def withdraw(work: Desk, waiting: Waiting) -> Outcome:
-    own = work.claims().get(work.target)
+async def withdraw(ctx: DeployContext, waiting: Waiting) -> Outcome:
+    own = ctx.claims().get(ctx.target)
     withdrawn = own and own.deployment.action == WITHDRAW
-    if withdrawn or work.target not in work.view.desired.get(work.model, {}):
-        raise Rejected(Code.NOT_FOUND, f"{work.target} has no claim on {work.model} to withdraw")
-    outcome = await conclude(work, work.lineage().deployment(action=WITHDRAW), waiting)
-    claims = work.claims()
-    if not any(obeyed(device, claims) for device in work.view.addressed(work.target)):
-        work.note("no other claim stands, so devices keep what they serve; `remove` takes it away")
+    if withdrawn or ctx.target not in ctx.view.desired.get(ctx.model, {}):
+        raise Rejected(Code.NOT_FOUND, f"{ctx.target} has no claim on {ctx.model} to withdraw")
+    outcome = await publish_and_confirm(ctx, ctx.lineage().deployment(action=WITHDRAW), waiting)
+    claims = ctx.claims()
+    if not any(obeyed(device, claims) for device in ctx.view.addressed(ctx.target)):
+        ctx.note("no other claim stands, so devices keep what they serve; `remove` takes it away")
     return outcome

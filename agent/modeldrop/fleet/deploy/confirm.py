@@ -129,7 +129,7 @@ def misses_a_blob(devices: Iterable[DeviceOutcome]) -> bool:
     return any(device.code in (Code.BLOB_MISSING, Code.BLOB_CORRUPT) for device in devices)
 
 
-class Teller:
+class ProgressReporter:
     """Turns devices' standings into a notice for each change."""
 
     def __init__(self, view: View, model: str, notify: Notify) -> None:
@@ -171,7 +171,10 @@ class Confirmation:
         left_out: Mapping[str, DeviceOutcome] | None = None,
     ) -> None:
         self._view, self._deployment, self._key_id = view, deployment, key_id
-        self._teller, self._left_out = Teller(view, deployment.model, notify), left_out or {}
+        self._teller, self._left_out = (
+            ProgressReporter(view, deployment.model, notify),
+            left_out or {},
+        )
         self._refusals: dict[tuple[str, str | None], Event] = {}
         view.on_event = self._heard
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
 from modeldrop.fleet.broker.view import View, watch
-from modeldrop.fleet.deploy.draft import Lineage
+from modeldrop.fleet.deploy.draft import DeploymentBuilder
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import SERVE, Claim, newest_by_target
@@ -16,7 +16,7 @@ from modeldrop.protocol.topics import ALL, check_name
 
 
 @dataclass(frozen=True)
-class Desk:
+class DeployContext:
     """Make one with `desk`."""
 
     view: View
@@ -29,8 +29,8 @@ class Desk:
         """The model's verified deployments, by target."""
         return newest_by_target(self.view.claims(self.model, self.signer.trusted))
 
-    def lineage(self) -> Lineage:
-        return Lineage.read(self.view, self.signer, self.target, self.model)
+    def lineage(self) -> DeploymentBuilder:
+        return DeploymentBuilder.read(self.view, self.signer, self.target, self.model)
 
     def wanted(self) -> Claim:
         """The deployment that gives the target a release. Raises if there is none."""
@@ -62,13 +62,13 @@ def check_target(target: str) -> str:
 @contextlib.asynccontextmanager
 async def desk(
     config: Config, signer: Signer, target: str, model: str, notify: Notify, *, wide: bool = False
-) -> AsyncIterator[Desk]:
+) -> AsyncIterator[DeployContext]:
     """With `wide`, the view has every device even if the target is only one."""
     kind, _, name = check_target(target).partition("/")
     check_name(model, "model")
     only = name if kind == "devices" and not wide else None
     async with connect(config) as connection, watch(connection, device=only, model=model) as view:
-        work, devices = Desk(view, signer, target, model, notify), view.addressed(target)
+        ctx, devices = DeployContext(view, signer, target, model, notify), view.addressed(target)
         if devices and not any(d.status and signer.id in d.status.keys for d in devices):
             raise Rejected(
                 Code.UNTRUSTED_KEY,
@@ -76,5 +76,5 @@ async def desk(
                 "so nothing was published",
             )
         if not any(device.state == "online" for device in devices):
-            work.note(f"no device of {target} is online")
-        yield work
+            ctx.note(f"no device of {target} is online")
+        yield ctx

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from modeldrop.fleet.broker.view import Device, View
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.release.build import default_version
-from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, Past, winner
+from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, ReleaseRef, winner
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.schema import first_problem
@@ -21,7 +21,7 @@ _MAX_VERSIONS = 256
 
 
 @dataclass(frozen=True)
-class Lineage:
+class DeploymentBuilder:
     target: str
     model: str
     sequence: int
@@ -33,7 +33,7 @@ class Lineage:
 
     @classmethod
     def read(cls, view: View, signer: Signer, target: str, model: str) -> Self:
-        claims = sorted(view.claims(model, signer.trusted), key=lambda claim: claim.age)
+        claims = sorted(view.claims(model, signer.trusted), key=lambda claim: claim.order_key)
         devices = view.addressed(target)
         covering = (
             devices[0].targets if devices and target.startswith("devices/") else (ALL, target)
@@ -49,11 +49,11 @@ class Lineage:
             max((d.gates.interface_since for d in deployments if d.target in covering), default=0),
         )
 
-    def releases(self) -> list[Past]:
+    def releases(self) -> list[ReleaseRef]:
         """The one that is wanted now, then those before it."""
         return list(self.current.deployment.releases()) if self.current else []
 
-    def history(self, new_release: str) -> tuple[Past, ...]:
+    def history(self, new_release: str) -> tuple[ReleaseRef, ...]:
         left_out = {new_release, *self.failed}
         proved = self.current.deployment.proved_releases() if self.current else ()
         return tuple(past for past in proved if past.release not in left_out)[:MAX_HISTORY]

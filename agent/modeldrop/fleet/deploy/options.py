@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar
 
 from pydantic import ValidationError
 
-from modeldrop.fleet.release.build import Contents
+from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.protocol.deployment import Gates
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import Schema, first_problem
@@ -46,7 +46,7 @@ class ReleaseOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Terms:
+class DeploymentOptions:
     """All of a deployment that is the operator's choice, apart from its release."""
 
     gates: Gates
@@ -60,7 +60,7 @@ class Terms:
 
 def read_options(
     models: Sequence[StrPath], options: ReleaseOptions, *, pin: bool = False
-) -> tuple[Contents, Terms]:
+) -> tuple[ReleaseInputs, DeploymentOptions]:
     if unknown := options.keys() - ReleaseOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     mean, std, mirror = options.get("mean"), options.get("std"), options.get("mirror")
@@ -68,7 +68,7 @@ def read_options(
     if isinstance(given, str):
         raise Rejected(Code.BAD_INPUT, f"samples is a list: [{given!r}]")
     samples = (s if isinstance(s, tuple) else (s, None) for s in given)
-    contents = Contents(
+    contents = ReleaseInputs(
         [Path(path) for path in models],
         options.get("version"),
         optional_path(options.get("labels")),
@@ -95,7 +95,7 @@ def read_options(
     )
     if bool(mirror) != bool(options.get("mirror_dir")):
         raise Rejected(Code.BAD_INPUT, "--mirror and --mirror-dir go together")
-    return contents, Terms(
+    return contents, DeploymentOptions(
         gates,
         pin,
         options.get("allow_interface_change", False),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from modeldrop.fleet.deploy import commands, preflight
 from modeldrop.fleet.deploy.confirm import Outcome, Waiting, among, judge
-from modeldrop.fleet.deploy.context import Desk
+from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.rollout import run
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
@@ -13,22 +13,25 @@ from modeldrop.protocol.status import Serving
 
 
 async def promote(
-    work: Desk, canary: str, allow_interface_change: bool, how: Waiting | run.Order
+    ctx: DeployContext,
+    canary: str,
+    allow_interface_change: bool,
+    how: Waiting | run.RolloutOptions,
 ) -> Outcome:
-    if canary == work.target:
+    if canary == ctx.target:
         raise Rejected(Code.BAD_INPUT, f"{canary} cannot be promoted to itself")
-    work.view.require_whole()
-    source = replace(work, target=canary)
+    ctx.view.require_whole()
+    source = replace(ctx, target=canary)
     proved = source.wanted().deployment
     serving = _proof(source, proved)
     if not allow_interface_change:
-        preflight.check_interface(work, serving.model_dump(), but=proved.release)
+        preflight.check_interface(ctx, serving.model_dump(), but=proved.release)
     if proved.pin:
-        work.note(f"{proved.target} stays pinned; `withdraw` lets it follow {work.target}")
+        ctx.note(f"{proved.target} stays pinned; `withdraw` lets it follow {ctx.target}")
 
     def draft() -> Deployment:
         assert proved.release
-        lineage = work.lineage()
+        lineage = ctx.lineage()
         return lineage.deployment(
             **proved.model_dump(
                 include={"release", "version", "mirror", "spread_s", "annotations"}
@@ -39,11 +42,11 @@ async def promote(
         )
 
     if isinstance(how, Waiting):
-        return await commands.conclude(work, draft(), how)
-    return await run.in_waves(work, draft, how, lambda _: contextlib.nullcontext())
+        return await commands.publish_and_confirm(ctx, draft(), how)
+    return await run.in_waves(ctx, draft, how, lambda _: contextlib.nullcontext())
 
 
-def _proof(source: Desk, deployment: Deployment) -> Serving:
+def _proof(source: DeployContext, deployment: Deployment) -> Serving:
     """What a canary serves. Raises unless one has passed, and none that is online has not."""
     devices = source.view.addressed(source.target)
     outcomes = [judge(device, deployment, source.signer.id, "active") for device in devices]

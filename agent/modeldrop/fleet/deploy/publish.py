@@ -13,7 +13,7 @@ from modeldrop.fleet.broker.connection import PATIENCE_S, Connection
 from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
-from modeldrop.fleet.release.build import Packed
+from modeldrop.fleet.release.build import BuiltRelease
 from modeldrop.protocol.deployment import Deployment, Lease
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.release import Release, decode_index
@@ -80,11 +80,11 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_o
     """The first failure stops the rest."""
     waiting = iter(items)
 
-    async def work() -> None:
+    async def ctx() -> None:
         for item in waiting:
             await act(item)
 
-    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    workers = [asyncio.create_task(ctx()) for _ in range(at_once)]
     try:
         await asyncio.gather(*workers)
     finally:
@@ -93,15 +93,19 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_o
 
 
 async def upload(
-    connection: Connection, model: str, packed: Packed, digests: Collection[str], notify: Notify
+    connection: Connection,
+    model: str,
+    packed: BuiltRelease,
+    digests: Collection[str],
+    notify: Notify,
 ) -> int:
     """Return how many bytes were sent."""
-    blobs = packed.cuttings.blobs
+    blobs = packed.chunks.blobs
     total, done = sum(blobs[digest].size for digest in digests), 0
 
     async def send(digest: str) -> None:
         nonlocal done
-        data = packed.cuttings.read(digest)
+        data = packed.chunks.read(digest)
         await connection.retain(connection.topics.blob(model, digest), data)
         done += len(data)
         notify(Notice("upload", "uploading", done=done, total=total))
@@ -126,9 +130,9 @@ async def upload(
     return total
 
 
-def fill_mirror(packed: Packed, folder: Path) -> None:
+def fill_mirror(packed: BuiltRelease, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for digest, source in packed.cuttings.whole.items():
+    for digest, source in packed.chunks.whole.items():
         draft = folder / f".{digest}"
         if isinstance(source, bytes):
             draft.write_bytes(source)
@@ -151,7 +155,7 @@ async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
         with contextlib.suppress(Rejected):
             other = verify(shown, target=target, model=model, keys=signer.trusted)
-            if other.age > own.age:
+            if other.order_key > own.order_key:
                 break
         if shown != outrun:
             # Again if an older push beside ours wrote last, which would mislead a late device.

@@ -15,7 +15,7 @@ _MAX_IN_FLIGHT = 512
 _MAX_IN_FLIGHT_BYTES = 16 << 20
 
 
-class Asker:
+class JobRequester:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._numbers = itertools.count(1)
@@ -25,7 +25,7 @@ class Asker:
         # Jobs leave in the order in which they were submitted, which sequences rely on.
         self._turn, self._room = asyncio.Lock(), asyncio.Event()
 
-    def absorb(self, address: Address, message: Message) -> None:
+    def on_message(self, address: Address, message: Message) -> None:
         answer = self._answers.get(address.tail or "") if address.kind == "results" else None
         if answer and not answer.done():
             answer.set_result(message)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from modeldrop.compiler.inspection import Report, inspect
 from modeldrop.fleet.progress import Notice, Notify
-from modeldrop.fleet.release.chunking import Cuttings
+from modeldrop.fleet.release.chunking import ChunkSet
 from modeldrop.fleet.release.recipe import Prepared, prepare
 from modeldrop.fleet.release.samples import Samples, make_samples
 from modeldrop.pool.machine import Machine
@@ -23,7 +23,7 @@ from modeldrop.worker import ipc
 
 
 @dataclass(frozen=True)
-class Contents:
+class ReleaseInputs:
     """What goes into a release. Several models are variants of one, and the first is the source."""
 
     models: Sequence[Path]
@@ -39,10 +39,10 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Packed:
+class BuiltRelease:
     release: Release
     digest: str
-    cuttings: Cuttings
+    chunks: ChunkSet
     content: str
     """Names what a version stands for: the source model, its recipe and its labels."""
     loads: dict[str, ipc.Load]
@@ -51,8 +51,8 @@ class Packed:
 
 
 async def pack(
-    contents: Contents, name: str, platforms: Sequence[Platform], scratch: Path, notify: Notify
-) -> Packed:
+    contents: ReleaseInputs, name: str, platforms: Sequence[Platform], scratch: Path, notify: Notify
+) -> BuiltRelease:
     """`scratch` is an empty folder, which must last until the release is uploaded."""
     reports = [inspect(path) for path in contents.models]
     for report in reports:
@@ -73,10 +73,10 @@ async def pack(
         await _optimize(contents.models[0], platforms, scratch, notify) if contents.optimize else []
     )
 
-    cuttings, labels = Cuttings(), scratch / "labels.json"
+    chunks, labels = ChunkSet(), scratch / "labels.json"
     if prepared.labels is not None:
         labels.write_text(json.dumps(prepared.labels))
-    labels_file = cuttings.add_file(labels.read_bytes()) if labels.exists() else None
+    labels_file = chunks.add_file(labels.read_bytes()) if labels.exists() else None
     variants: list[Variant] = []
     loads: dict[str, ipc.Load] = {}
     here = Machine.detect().platform
@@ -84,7 +84,7 @@ async def pack(
         paths = {"model": report.path}
         if contents.params and report.runtime == "tvm" and report in reports:
             paths["params"] = contents.params
-        variant = await asyncio.to_thread(_variant, report, paths, variants, cuttings)
+        variant = await asyncio.to_thread(_variant, report, paths, variants, chunks)
         variants.append(variant)
         if not variant.obstacle(here):
             loads[variant.name] = ipc.Load(
@@ -107,14 +107,14 @@ async def pack(
     samples = tuple(
         Sample(
             name=sample.name,
-            job=cuttings.add_file(sample.job),
+            job=chunks.add_file(sample.job),
             label=sample.label,
-            reference=cuttings.add_file(sample.reference) if sample.reference else None,
+            reference=chunks.add_file(sample.reference) if sample.reference else None,
             tolerance=sample.tolerance,
         )
         for sample in (made.samples if made else ())
     ) or tuple(
-        Sample(name=path.name, job=cuttings.add_file(path), label=label)
+        Sample(name=path.name, job=chunks.add_file(path), label=label)
         for path, label in contents.samples
     )
     meaning = [variants[0].model_dump()["files"], prepared.recipe, prepared.labels]
@@ -126,8 +126,8 @@ async def pack(
         labels=labels_file,
         samples=samples,
     )
-    digest = cuttings.add_blob(release.encode())
-    return Packed(release, digest, cuttings, content, loads, made.loaded if made else None)
+    digest = chunks.add_blob(release.encode())
+    return BuiltRelease(release, digest, chunks, content, loads, made.loaded if made else None)
 
 
 def _wants_scaling(loaded: ipc.Loaded, prepared: Prepared) -> bool:
@@ -159,13 +159,13 @@ async def _optimize(
 
 
 def _variant(
-    report: Report, paths: dict[str, Path], others: Sequence[Variant], cuttings: Cuttings
+    report: Report, paths: dict[str, Path], others: Sequence[Variant], chunks: ChunkSet
 ) -> Variant:
     same = sum(other.runtime == report.runtime for other in others)
     return Variant(
         name=f"{report.runtime}-{same + 1}" if same else report.runtime,
         runtime=report.runtime,
-        files={role: cuttings.add_file(path) for role, path in paths.items()},
+        files={role: chunks.add_file(path) for role, path in paths.items()},
         needs=report.needs,
     )
 
@@ -173,7 +173,7 @@ def _variant(
 async def _samples(
     variants: Sequence[Variant],
     loads: dict[str, ipc.Load],
-    contents: Contents,
+    contents: ReleaseInputs,
     here: Platform,
     notify: Notify,
 ) -> Samples | None:

@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Cuttings:
+class ChunkSet:
     """Where each blob of a release can be read, so that no model is held in memory."""
 
     blobs: dict[str, Place] = field(default_factory=dict)

@@ -13,17 +13,17 @@ from modeldrop.fleet.deploy.confirm import (
     DeploymentError,
     DeviceOutcome,
     Outcome,
+    ProgressReporter,
     Repair,
-    Teller,
     Waiting,
     among,
     check_timeout,
     misses_a_blob,
 )
-from modeldrop.fleet.deploy.context import Desk, rollback_command
-from modeldrop.fleet.deploy.options import Terms
+from modeldrop.fleet.deploy.context import DeployContext, rollback_command
+from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.progress import Notice, ignore
-from modeldrop.fleet.release.build import Contents
+from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps, waves
 from modeldrop.fleet.rollout.steps import Steps
 from modeldrop.protocol.deployment import WITHDRAW, Claim, Deployment, RolloutPlan
@@ -39,7 +39,7 @@ _LEFT_OUT = ("pinned", "outranked", "skipped")
 
 
 @dataclass(frozen=True)
-class Order:
+class RolloutOptions:
     plan: RolloutPlan
     timeout_s: float
     """For each wave, on top of its spread and its probation."""
@@ -50,8 +50,10 @@ class Order:
         check_timeout(self.timeout_s)
 
 
-async def roll_out(work: Desk, contents: Contents, terms: Terms, order: Order) -> Outcome:
-    async with preflight.packed_for(work, contents, terms) as packed:
+async def roll_out(
+    ctx: DeployContext, contents: ReleaseInputs, terms: DeploymentOptions, order: RolloutOptions
+) -> Outcome:
+    async with preflight.packed_for(ctx, contents, terms) as packed:
 
         def upload(
             step: Deployment | None,
@@ -59,40 +61,42 @@ async def roll_out(work: Desk, contents: Contents, terms: Terms, order: Order) -
             # Samples' outputs differ between CPUs, so another machine may pack other bytes.
             if step and step.release != packed.digest:
                 return contextlib.nullcontext()
-            return preflight.uploaded(work, packed, terms, sent_before=step is not None)
+            return preflight.uploaded(ctx, packed, terms, sent_before=step is not None)
 
         return await in_waves(
-            work, lambda: preflight.deployment_of(work, packed, terms), order, upload
+            ctx, lambda: preflight.deployment_of(ctx, packed, terms), order, upload
         )
 
 
 async def in_waves(
-    work: Desk, draft: Callable[[], Deployment], order: Order, upload: Upload
+    ctx: DeployContext, draft: Callable[[], Deployment], order: RolloutOptions, upload: Upload
 ) -> Outcome:
     """Begin a rollout of what `draft` gives, or take over the unfinished one of that version."""
-    if work.target.startswith("devices/"):
+    if ctx.target.startswith("devices/"):
         raise Rejected(Code.BAD_INPUT, "waves need a group or all; for one device, use push")
-    work.view.require_whole()
+    ctx.view.require_whole()
     whole = draft().model_copy(update={"rollout": order.plan})
-    begun = _begun(work, whole)
-    rollout = _Rollout(work, _taken_over(work, whole, begun) if begun else whole, order)
+    begun = _begun(ctx, whole)
+    rollout = _Rollout(ctx, _taken_over(ctx, whole, begun) if begun else whole, order)
     if not begun:
         rollout.require_a_canary()
     if order.dry_run:
         return rollout.planned()
     async with upload(begun) as repair:
         if not begun:
-            if other := (unfinished := Steps.read(work)).any_forward():
-                work.note(f"this halts the unfinished rollout of version {other.version}")
-                await steps.sign_back(work, unfinished, f"version {whole.version} came after it")
-            rollout = _Rollout(work, draft().model_copy(update={"rollout": order.plan}), order)
+            if other := (unfinished := Steps.read(ctx)).any_forward():
+                ctx.note(f"this halts the unfinished rollout of version {other.version}")
+                await steps.publish_rollback(
+                    ctx, unfinished, f"version {whole.version} came after it"
+                )
+            rollout = _Rollout(ctx, draft().model_copy(update={"rollout": order.plan}), order)
         return await rollout.run(repair)
 
 
-def _begun(work: Desk, whole: Deployment) -> Deployment | None:
+def _begun(ctx: DeployContext, whole: Deployment) -> Deployment | None:
     """A deployment of this version's rollout, if that was interrupted or is done."""
-    step, current = Steps.read(work).any_forward(), work.lineage().current
-    if step is None and current and current.deployment.target == work.target:
+    step, current = Steps.read(ctx).any_forward(), ctx.lineage().current
+    if step is None and current and current.deployment.target == ctx.target:
         step = current.deployment if current.deployment.rollout else None
         # Other variants or samples make a new release of the same version.
         if step and step.release != whole.release:
@@ -100,32 +104,32 @@ def _begun(work: Desk, whole: Deployment) -> Deployment | None:
     return step if step and step.version == whole.version else None
 
 
-def _taken_over(work: Desk, whole: Deployment, step: Deployment) -> Deployment:
+def _taken_over(ctx: DeployContext, whole: Deployment, step: Deployment) -> Deployment:
     assert step.rollout and step.release
     if not step.is_step:
         return step
     plan = step.rollout.model_copy(update={"wave": 0})
-    work.note(f"resuming the rollout of {step.issued_at}")
+    ctx.note(f"resuming the rollout of {step.issued_at}")
     gates = whole.gates.model_copy(update={"interface_since": step.gates.interface_since})
     if (plan, step.gates) != (whole.rollout, gates):
-        work.note("it keeps the waves, gates and limits that it began with; `rollback` halts it")
-    history = work.lineage().history(step.release)
+        ctx.note("it keeps the waves, gates and limits that it began with; `rollback` halts it")
+    history = ctx.lineage().history(step.release)
     own = {"target": whole.target, "history": history, "versions": whole.versions, "rollout": plan}
     return step.model_copy(update=own)
 
 
 class _Rollout:
-    def __init__(self, work: Desk, whole: Deployment, order: Order) -> None:
+    def __init__(self, ctx: DeployContext, whole: Deployment, order: RolloutOptions) -> None:
         """`whole` is the deployment that the rollout ends with."""
         assert whole.rollout
-        self._work, self._view, self._whole, self._order = work, work.view, whole, order
+        self._work, self._view, self._whole, self._order = ctx, ctx.view, whole, order
         self._waves = whole.rollout.waves
         self._claims: Mapping[str, Claim] = {}
         self._steps = Steps({}, {})
         self._devices: list[DeviceOutcome] = []
         self._refusals: dict[tuple[str, str | None], Event] = {}
         self._envelopes: set[str] = set()
-        self._teller = Teller(work.view, work.model, work.notify)
+        self._teller = ProgressReporter(ctx.view, ctx.model, ctx.notify)
         self._repair: Repair | None = None
         self._survey()
 
@@ -183,7 +187,7 @@ class _Rollout:
             lacking, lost = waves.goal(wave, taking + queued) - taking, self._lost()
             if lacking > 0 and not lost:
                 self._work.notify(Notice("wave", f"{title}: {lacking} more device(s)"))
-                await self._enlist(self._queue()[:lacking], number)
+                await self._add_to_wave(self._queue()[:lacking], number)
                 ends = time.monotonic() + patience_s
             elif not waiting and not lost and len(done) >= needed:
                 self._work.notify(Notice("wave", f"{title} passed: {len(done)} device(s) have it"))
@@ -197,14 +201,14 @@ class _Rollout:
                 await self._view.rest(began, ends)
 
     def _survey(self) -> None:
-        work, whole = self._work, self._whole
-        self._claims = work.claims()
-        now, shown = Steps.among(self._claims, work.target, whole.sequence), self._view.desired
+        ctx, whole = self._work, self._whole
+        self._claims = ctx.claims()
+        now, shown = Steps.among(self._claims, ctx.target, whole.sequence), self._view.desired
         # A broker that restarts may forget steps that the devices remember.
         forgotten = {
             device: step
             for device, step in self._steps.forward.items()
-            if step.target not in shown.get(work.model, ())
+            if step.target not in shown.get(ctx.model, ())
         }
         self._steps = Steps(forgotten | now.forward, now.back)
         refused = {
@@ -213,13 +217,13 @@ class _Rollout:
             if envelope in self._envelopes
         }
         self._devices = []
-        for device in self._view.addressed(work.target):
+        for device in self._view.addressed(ctx.target):
             if step := self._steps.forward.get(device.name):
-                outcome = waves.member(device, step, work.signer.id)
+                outcome = waves.member(device, step, ctx.signer.id)
                 if event := refused.get(device.name):
                     outcome = replace(outcome, state="failed", code=event.code, detail=event.detail)
             else:
-                outcome = waves.bystander(device, whole, self._claims, work.signer)
+                outcome = waves.bystander(device, whole, self._claims, ctx.signer)
             self._devices.append(outcome)
 
     def _is_over(self) -> bool:
@@ -267,7 +271,7 @@ class _Rollout:
         ]
         return lost if len(lost) >= _LOST_TO_PAUSE and 2 * len(lost) > len(members) else []
 
-    async def _enlist(self, names: Sequence[str], wave: int) -> None:
+    async def _add_to_wave(self, names: Sequence[str], wave: int) -> None:
         devices, model = self._view.devices, self._work.model
         forward = [
             steps.forward_step(
@@ -281,7 +285,7 @@ class _Rollout:
         failed, earlier = among(self._devices, "failed"), self._steps.halt()
         reason = earlier.reason if earlier else f"{failed[0].device}: {failed[0].detail}"
         self._work.notify(Notice("wave", f"halting, and rolling back; {reason}"))
-        back = await steps.sign_back(self._work, self._steps, reason)
+        back = await steps.publish_rollback(self._work, self._steps, reason)
         returned = await steps.wait_until_back(self._work, back, self._order.timeout_s)
         devices = {
             d.device: d if d.state in _LEFT_OUT else DeviceOutcome(d.device, "untouched")
@@ -309,9 +313,9 @@ class _Rollout:
             why = f"{len(late)} devices fell silent after taking it, so no other is given it"
         elif late:
             why = f"{late[0].device}: {late[0].detail or late[0].phase or 'it says nothing'}"
-        work = self._work
-        remedy = f"Run it again to go on, or `{rollback_command(work.model, work.target)}` to halt"
-        if self._steps.forward and not Steps.read(work).forward:
+        ctx = self._work
+        remedy = f"Run it again to go on, or `{rollback_command(ctx.model, ctx.target)}` to halt"
+        if self._steps.forward and not Steps.read(ctx).forward:
             remedy = "The broker has lost its deployments: push the release that all should have"
         raise DeploymentError(
             Code.TIMEOUT,
@@ -320,16 +324,16 @@ class _Rollout:
         )
 
     async def _finish(self) -> Outcome:
-        work, before = self._work, {d.device: d for d in self._devices}
+        ctx, before = self._work, {d.device: d for d in self._devices}
         left_out = {d.device: d for d in among(self._devices, *_LEFT_OUT)}
-        published = self._claims.get(work.target)
+        published = self._claims.get(ctx.target)
         if published and published.deployment.sequence == self._whole.sequence:
             self._whole = published.deployment
-        confirmation = Confirmation(self._view, self._whole, work.signer.id, ignore, left_out)
-        envelope = self._view.desired.get(work.model, {}).get(work.target, b"")
+        confirmation = Confirmation(self._view, self._whole, ctx.signer.id, ignore, left_out)
+        envelope = self._view.desired.get(ctx.model, {}).get(ctx.target, b"")
         if not (published and published.deployment is self._whole):
-            envelope = await publish.publish(self._view, work.signer, self._whole)
-        await steps.clear_spent(work)
+            envelope = await publish.publish(self._view, ctx.signer, self._whole)
+        await steps.clear_spent(ctx)
         patience_s = self._order.timeout_s + self._whole.spread_s
         outcome = await confirmation.wait(envelope, Waiting("serving", patience_s), self._repair)
         devices = (

@@ -11,16 +11,16 @@ from typing import Self
 
 from modeldrop.fleet.deploy import publish as publishing
 from modeldrop.fleet.deploy.confirm import DeploymentError, DeviceOutcome, Outcome, Waiting, judge
-from modeldrop.fleet.deploy.context import Desk
+from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.draft import issued_now
 from modeldrop.protocol.deployment import (
     REMOVE,
     Deployment,
     Gates,
     Halt,
-    Past,
     Ranked,
-    is_spent,
+    ReleaseRef,
+    is_superseded,
 )
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
@@ -37,8 +37,8 @@ class Steps:
     back: dict[str, Deployment]
 
     @classmethod
-    def read(cls, work: Desk) -> Self:
-        return cls.among(work.claims(), work.target)
+    def read(cls, ctx: DeployContext) -> Self:
+        return cls.among(ctx.claims(), ctx.target)
 
     @classmethod
     def among(cls, newest: Mapping[str, Ranked], target: str, sequence: int | None = None) -> Self:
@@ -46,7 +46,10 @@ class Steps:
         standing = [
             d
             for d in (claim.deployment for claim in newest.values())
-            if d.is_step and d.rollout and d.rollout.target == target and not is_spent(d, newest)
+            if d.is_step
+            and d.rollout
+            and d.rollout.target == target
+            and not is_superseded(d, newest)
         ]
         sequence = sequence or max(map(rollout_sequence, standing), default=0)
         steps = cls({}, {})
@@ -73,7 +76,9 @@ def rollout_sequence(step: Deployment) -> int:
     return step.sequence - bool(step.rollout and step.rollout.halt)
 
 
-def forward_step(whole: Deployment, device: str, wave: int, earlier: Sequence[Past]) -> Deployment:
+def forward_step(
+    whole: Deployment, device: str, wave: int, earlier: Sequence[ReleaseRef]
+) -> Deployment:
     """Its history is the device's own, so that a halt knows where that device came from."""
     assert whole.rollout
     return whole.model_copy(
@@ -108,13 +113,13 @@ def back_step(step: Deployment, reason: str) -> Deployment:
     )
 
 
-async def publish(work: Desk, steps: Iterable[Deployment]) -> set[str]:
+async def publish(ctx: DeployContext, steps: Iterable[Deployment]) -> set[str]:
     """Return their envelopes' digests. A device that has a newer deployment keeps that."""
     envelopes = set()
 
     async def one(step: Deployment) -> None:
         try:
-            envelopes.add(digest_of(await publishing.publish(work.view, work.signer, step)))
+            envelopes.add(digest_of(await publishing.publish(ctx.view, ctx.signer, step)))
         except Rejected as error:
             if error.code != Code.CONFLICT:
                 raise
@@ -123,46 +128,46 @@ async def publish(work: Desk, steps: Iterable[Deployment]) -> set[str]:
     return envelopes
 
 
-async def sign_back(work: Desk, steps: Steps, reason: str) -> dict[str, Deployment]:
+async def publish_rollback(ctx: DeployContext, steps: Steps, reason: str) -> dict[str, Deployment]:
     """Give each device, offline or not, what it had. Return every step back."""
     back = {device: back_step(step, reason) for device, step in steps.forward.items()}
-    await publish(work, back.values())
+    await publish(ctx, back.values())
     return steps.back | back
 
 
 async def wait_until_back(
-    work: Desk, back: Mapping[str, Deployment], timeout_s: float
+    ctx: DeployContext, back: Mapping[str, Deployment], timeout_s: float
 ) -> list[DeviceOutcome]:
     ends = time.monotonic() + timeout_s
     while True:
-        await work.view.catch_up()
-        began, devices = time.monotonic(), work.view.devices
+        await ctx.view.catch_up()
+        began, devices = time.monotonic(), ctx.view.devices
         outcomes = [
-            judge(devices[name], step, work.signer.id, "serving")
+            judge(devices[name], step, ctx.signer.id, "serving")
             if name in devices
             else DeviceOutcome(name, "offline")
             for name, step in sorted(back.items())
         ]
         if began > ends or not any(outcome.state == "waiting" for outcome in outcomes):
             return outcomes
-        await work.view.rest(began, ends)
+        await ctx.view.rest(began, ends)
 
 
-async def call_off(work: Desk, steps: Steps, waiting: Waiting) -> Outcome:
+async def abort_rollout(ctx: DeployContext, steps: Steps, waiting: Waiting) -> Outcome:
     """Halt a rollout because its operator says so."""
     step = steps.any_forward()
     assert step
-    work.note(f"this halts the unfinished rollout of version {step.version}")
-    back = await sign_back(work, steps, "an operator rolled it back")
-    devices = await wait_until_back(work, back, waiting.timeout_s) if waiting.until else []
+    ctx.note(f"this halts the unfinished rollout of version {step.version}")
+    back = await publish_rollback(ctx, steps, "an operator rolled it back")
+    devices = await wait_until_back(ctx, back, waiting.timeout_s) if waiting.until else []
     states = {device.state for device in devices}
     state = "failed" if "failed" in states else "unconfirmed" if "waiting" in states else "done"
     wishes = {(way.version, way.release) for way in back.values()}
     version, release = wishes.pop() if len(wishes) == 1 else (None, None)
     outcome = Outcome(
         state if waiting.until else "published",
-        work.model,
-        work.target,
+        ctx.model,
+        ctx.target,
         step.sequence + 1,
         version,
         release,
@@ -174,18 +179,16 @@ async def call_off(work: Desk, steps: Steps, waiting: Waiting) -> Outcome:
     return outcome
 
 
-async def clear_spent(work: Desk) -> None:
+async def clear_spent(ctx: DeployContext) -> None:
     """Leave one deployment for the whole target, and none for each of its devices."""
-    view, claims = work.view, work.claims()
-    shown = dict(view.desired.get(work.model, {}))
+    view, claims = ctx.view, ctx.claims()
+    shown = dict(view.desired.get(ctx.model, {}))
 
     async def clear(target: str) -> None:
-        if view.desired[work.model].get(target) == shown[target]:
+        if view.desired[ctx.model].get(target) == shown[target]:
             # A spent step decides nothing, so it does no harm where we may not clear it.
             with contextlib.suppress(Rejected):
-                await view.connection.retain(
-                    view.connection.topics.desired(target, work.model), b""
-                )
+                await view.connection.retain(view.connection.topics.desired(target, ctx.model), b"")
 
-    spent = [target for target, claim in claims.items() if is_spent(claim.deployment, claims)]
+    spent = [target for target, claim in claims.items() if is_superseded(claim.deployment, claims)]
     await publishing.for_each(spent, clear, at_once=64)

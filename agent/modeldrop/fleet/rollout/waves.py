@@ -15,8 +15,8 @@ from modeldrop.protocol.deployment import (
     MAX_HISTORY,
     Claim,
     Deployment,
-    Past,
     R,
+    ReleaseRef,
     RolloutPlan,
     winner,
 )
@@ -76,7 +76,7 @@ def obeyed(device: Device, claims: Mapping[str, R]) -> R | None:
     return winner((claims[target] for target in targets if target in claims), targets)
 
 
-def way_back(device: Device, model: str, claims: Mapping[str, Claim]) -> tuple[Past, ...]:
+def way_back(device: Device, model: str, claims: Mapping[str, Claim]) -> tuple[ReleaseRef, ...]:
     """What the device is to have if the rollout halts, and the history behind that."""
     claim, refused = obeyed(device, claims), failed_releases([device], model)
     releases = claim.deployment.proved_releases() if claim else ()

@@ -10,7 +10,7 @@ from typing import Self
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, Identity
+from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions
 from modeldrop.transport.mqtt.connection import Link
 from modeldrop.transport.mqtt.session import Session
 
@@ -30,7 +30,7 @@ class Prober:
         """The last message, by topic and by whether it was retained."""
         self.on_message: Callable[[Message], None] = lambda message: None
         self._config = config
-        self._identity = Identity(endpoint, f"{device}-doctor-{secrets.token_hex(4)}")
+        self._identity = ClientOptions(endpoint, f"{device}-doctor-{secrets.token_hex(4)}")
         self._granted: list[str] = []
         self._news = asyncio.Event()
         self._slowest_s = 0.0

@@ -19,7 +19,7 @@ RECEIVE_MAXIMUM = 65_535
 
 
 @dataclass(frozen=True)
-class Identity:
+class ClientOptions:
     endpoint: Endpoint
     client_id: str
     persistent: bool = False
@@ -30,7 +30,7 @@ class Identity:
 class Control(paho.Client):
     """A paho client that never touches its socket once that is open: a `Link` feeds it."""
 
-    def __init__(self, config: Config, identity: Identity, v5: bool) -> None:
+    def __init__(self, config: Config, identity: ClientOptions, v5: bool) -> None:
         self.written: list[bytes] = []
         self.next_id: Callable[[], int] = lambda: 1
         self._unread = b""

@@ -15,7 +15,7 @@ from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, Control, Identity
+from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions, Control
 
 _BUFFER_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 1 << 20
@@ -86,7 +86,7 @@ class Link:
     async def open(
         cls,
         config: Config,
-        identity: Identity,
+        identity: ClientOptions,
         v5: bool,
         listener: Listener,
         *,

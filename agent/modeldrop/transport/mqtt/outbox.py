@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.connection import Link
-from modeldrop.transport.mqtt.rate_limit import Pace
+from modeldrop.transport.mqtt.rate_limit import TokenBucket
 
 Done = Callable[[ModeldropError | None], None]
 _SMALL_BYTES = 32 * 1024
@@ -38,7 +38,7 @@ class Outbox:
     def __init__(
         self, next_id: Callable[[], int], max_packet_bytes: int | None, per_s: float | None = None
     ) -> None:
-        self.pace = Pace(per_s)
+        self.pace = TokenBucket(per_s)
         self.on_turn: Callable[[], None] = lambda: None
         """Called when the pace lets the next message go."""
         self._timer: asyncio.TimerHandle | None = None

@@ -5,7 +5,7 @@ import time
 _BURST_S = 0.125
 
 
-class Pace:
+class TokenBucket:
     """A token bucket. With no rate, it never asks for a wait."""
 
     def __init__(self, per_s: float | None) -> None:

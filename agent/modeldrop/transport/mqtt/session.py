@@ -11,7 +11,7 @@ from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.transport.mqtt.acks import Receipt, Receipts
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, Identity
+from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions
 from modeldrop.transport.mqtt.connection import Link, Unanswered, WrongVersion
 from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
 
@@ -32,7 +32,7 @@ class Session:
     def __init__(
         self,
         config: Config,
-        identity: Identity,
+        identity: ClientOptions,
         on_message: Callable[[Message], None],
         *,
         max_payload_bytes: int,
@@ -50,7 +50,7 @@ class Session:
         self.on_message = on_message
         self.on_connect: Callable[[], None] = lambda: None
         self.on_disconnect: Callable[[], None] = lambda: None
-        self.on_relief: Callable[[], None] = lambda: None
+        self.on_writable: Callable[[], None] = lambda: None
         self._config, self._manual_ack = config, manual_ack
         self._outbox = Outbox(
             self.next_packet_id, config.max_packet_bytes, config.max_publishes_per_s
@@ -231,7 +231,7 @@ class Session:
             if max(self._outbox.size_bytes, backlog_bytes) < _CONGESTED_BYTES // 2:
                 self.congested = False
                 self._send_acks()
-                self.on_relief()
+                self.on_writable()
 
     def _request(self, filters: Sequence[str], *, subscribe: bool) -> None:
         if self.link is None:

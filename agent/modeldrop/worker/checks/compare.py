@@ -114,12 +114,12 @@ def _arrays_agree(one: Array, other: Array) -> bool:
         return False
     if one.dtype.kind != "f" or other.dtype.kind != "f":
         return not one.size or bool(np.mean(one != other) <= _MAX_DISTANCE)
-    if are_chances(one) and are_chances(other):
+    if is_probability_vector(one) and is_probability_vector(other):
         return bool((one.argmax(axis=-1) == other.argmax(axis=-1)).all())
     return distance(one, other) <= _MAX_DISTANCE
 
 
-def are_chances(array: Array) -> bool:
+def is_probability_vector(array: Array) -> bool:
     """Whether it is a classifier's output, even though the release has no labels."""
     if array.ndim != 2 or array.shape[1] < 2 or not array.size:
         return False

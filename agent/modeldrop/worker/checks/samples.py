@@ -18,13 +18,19 @@ from modeldrop.protocol.text import printable
 from modeldrop.runtimes.base import Array, Model, TensorSpec
 from modeldrop.worker import ipc, tensors
 from modeldrop.worker.checks import synthetic
-from modeldrop.worker.checks.compare import SURE, are_chances, class_of, distance, is_among
-from modeldrop.worker.decode.request import Job
+from modeldrop.worker.checks.compare import (
+    SURE,
+    class_of,
+    distance,
+    is_among,
+    is_probability_vector,
+)
+from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.runner import Runner
 from modeldrop.worker.tasks.base import Classification, Prediction
 
 if TYPE_CHECKING:
-    from modeldrop.worker.handler import Service
+    from modeldrop.worker.handler import RequestHandler
 
 _FORMAT = 1
 _SKETCH_SIZE = 256
@@ -42,26 +48,26 @@ _NEAR_TIE = 0.6
 _CATEGORIES = ("BOOL", "BYTES", "INT32", "INT64", "UINT32", "UINT64")
 
 
-def record(service: "Service", request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
-    job = service.sample(request["sample"])
-    outputs = _run(service, job)
+def record(handler: "RequestHandler", request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
+    job = handler.sample(request["sample"])
+    outputs = _run(handler, job)
     if label := request.get("options", {}).get("label"):
-        _check_label(service, job, outputs, label, 1.0)
-    signature, other = job.options.signature, _other_kernels(service)
+        _check_label(handler, job, outputs, label, 1.0)
+    signature, other = job.options.signature, _other_kernels(handler)
     rounds = bool(other) or any(spec.scale for spec in signature.inputs + signature.outputs)
     floor = _QUANTIZED_FLOOR if rounds else _FILE_FLOOR if job.from_file else _FLOAT_FLOOR
     specs = {spec.name: spec for spec in signature.outputs}
     expected = {name: _expectation(outputs[name], spec, rounds) for name, spec in specs.items()}
     sketches = {name: _sketch(outputs[name], spec, expected[name]) for name, spec in specs.items()}
-    finds = _sure_finds(service, job, outputs) if job.from_file else []
+    finds = _sure_finds(handler, job, outputs) if job.from_file else []
 
     spreads = dict.fromkeys(specs, 0.0)
-    for again in _healthy_runs(service, job, other):
+    for again in _healthy_runs(handler, job, other):
         for name, spec in specs.items():
             apart = _distance(sketches[name], again[name], spec, expected[name])
             spreads[name] = max(spreads[name], apart)
         if finds:
-            found = _predictions(service, job, again)
+            found = _predictions(handler, job, again)
             finds = [find for find in finds if is_among(find, found)]
     for name, spec in specs.items():
         allowed = max(floor, _FILE_FLOOR * (spec.datatype == "FP16")) + _MARGIN * spreads[name]
@@ -88,27 +94,27 @@ def _expectation(array: Array, spec: TensorSpec, rounds: bool) -> dict[str, Any]
         expected["shape"] = [
             -1 if free < 0 else size for size, free in zip(array.shape, spec.shape, strict=True)
         ]
-    if not rounds and spec.datatype == "FP32" and are_chances(array):
+    if not rounds and spec.datatype == "FP32" and is_probability_vector(array):
         # A softmax that is sure of one class hides damage, and its logarithm does not.
         expected["logarithm"] = True
     return expected
 
 
-def check(service: "Service", request: ipc.Check) -> tuple[None, bytes]:
+def check(handler: "RequestHandler", request: ipc.Check) -> tuple[None, bytes]:
     if request["tolerance"].get("format", _FORMAT) != _FORMAT:
         raise Rejected(Code.UNSUPPORTED, "the sample is of a newer format: upgrade modeldrop")
     try:
-        job = service.sample(request["sample"])
-        outputs = _run(service, job)
+        job = handler.sample(request["sample"])
+        outputs = _run(handler, job)
     except Rejected as error:
         raise _failed(error.message) from None
     if request["label"] is not None:
-        _check_label(service, job, outputs, request["label"], _NEAR_TIE)
+        _check_label(handler, job, outputs, request["label"], _NEAR_TIE)
     if (inputs := request["tolerance"].get("inputs")) not in (None, _inputs(job)):
         raise _failed(f"the model takes {_inputs(job)}, and the reference took {inputs}")
-    reference = orjson.loads(service.read(request["reference"])) if request["reference"] else {}
+    reference = orjson.loads(handler.read(request["reference"])) if request["reference"] else {}
     for find in reference.get("finds", ()):
-        if not is_among(find, _predictions(service, job, outputs)):
+        if not is_among(find, _predictions(handler, job, outputs)):
             raise _failed(printable(f"{class_of(find)} is not found where the reference has it"))
     sketches = reference.get("outputs", {})
     specs = {spec.name: spec for spec in job.options.signature.outputs}
@@ -137,8 +143,8 @@ def _failed(message: str) -> Rejected:
     return Rejected(Code.SAMPLE_FAILED, message)
 
 
-def _run(service: "Service", job: Job) -> Mapping[str, Array]:
-    outputs = service.runner.run(job.inputs, job.options)
+def _run(handler: "RequestHandler", job: DecodedRequest) -> Mapping[str, Array]:
+    outputs = handler.runner.run(job.inputs, job.options)
     for name, array in outputs.items():
         # Minus infinity is the logarithm of a chance of 0, and masks use it on purpose.
         if array.dtype.kind == "f" and not (array < np.inf).all():
@@ -147,12 +153,16 @@ def _run(service: "Service", job: Job) -> Mapping[str, Array]:
 
 
 def _check_label(
-    service: "Service", job: Job, outputs: Mapping[str, Array], label: str, share_of_best: float
+    handler: "RequestHandler",
+    job: DecodedRequest,
+    outputs: Mapping[str, Array],
+    label: str,
+    share_of_best: float,
 ) -> None:
-    if service.task is None:
+    if handler.task is None:
         raise _failed(f"the release has no labels to find {printable(label)} among: give --labels")
-    predictions = found = _predictions(service, job, outputs)
-    if predictions and isinstance(service.task, Classification):
+    predictions = found = _predictions(handler, job, outputs)
+    if predictions and isinstance(handler.task, Classification):
         best = predictions[0]["score"]
         found = [each for each in predictions if each["score"] >= min(best, best * share_of_best)]
     for each in found:
@@ -166,7 +176,7 @@ def _check_label(
     raise _failed(printable(f"the answer should be {label}, and is {got or 'nothing'}"))
 
 
-def _inputs(job: Job) -> dict[str, str]:
+def _inputs(job: DecodedRequest) -> dict[str, str]:
     """A seed fits any model, so that a variant with other inputs would otherwise pass."""
     return {
         spec.name: f"{spec.datatype} {list(job.inputs[spec.name].shape)}"
@@ -174,16 +184,20 @@ def _inputs(job: Job) -> dict[str, str]:
     }
 
 
-def _predictions(service: "Service", job: Job, outputs: Mapping[str, Array]) -> list[Prediction]:
-    answer = service.interpret(job, outputs)
+def _predictions(
+    handler: "RequestHandler", job: DecodedRequest, outputs: Mapping[str, Array]
+) -> list[Prediction]:
+    answer = handler.interpret(job, outputs)
     return list(answer["predictions"]) if answer else []
 
 
-def _sure_finds(service: "Service", job: Job, outputs: Mapping[str, Array]) -> list[Prediction]:
+def _sure_finds(
+    handler: "RequestHandler", job: DecodedRequest, outputs: Mapping[str, Array]
+) -> list[Prediction]:
     """A detector's doubtful boxes change order with its rounding, which spoils the comparison of
     its outputs. The boxes that it is sure of stay."""
-    least = max(SURE, service.task.threshold + 0.15) if service.task else SURE
-    predictions = _predictions(service, job, outputs)[:_MAX_FINDS]
+    least = max(SURE, handler.task.threshold + 0.15) if handler.task else SURE
+    predictions = _predictions(handler, job, outputs)[:_MAX_FINDS]
     return [each for each in predictions if "box" in each and each["score"] >= least]
 
 
@@ -214,30 +228,30 @@ def _sketch(array: Array, spec: TensorSpec, expected: Mapping[str, Any]) -> Arra
     return np.asarray(values.clip(-3e38, 3e38), np.float32)
 
 
-def _other_kernels(service: "Service") -> Model | None:
-    if service.source.runtime != "litert":
+def _other_kernels(handler: "RequestHandler") -> Model | None:
+    if handler.source.runtime != "litert":
         return None
     from modeldrop.runtimes.litert import load_on_other_kernels
 
     try:
-        return load_on_other_kernels(service.source)
+        return load_on_other_kernels(handler.source)
     except Rejected:
         return None
 
 
 def _healthy_runs(
-    service: "Service", job: Job, other: Model | None
+    handler: "RequestHandler", job: DecodedRequest, other: Model | None
 ) -> Iterator[Mapping[str, Array]]:
     if other:
         with contextlib.suppress(Rejected):
-            yield Runner(lambda: other, service.limits).run(job.inputs, job.options)
+            yield Runner(lambda: other, handler.limits).run(job.inputs, job.options)
     for attempt in range(_NUDGES):
         nudged = {
             spec.name: _nudge(job.inputs[spec.name], spec, attempt)
             for spec in job.options.signature.inputs
         }
         with contextlib.suppress(Rejected):
-            yield service.runner.run(nudged, job.options)
+            yield handler.runner.run(nudged, job.options)
 
 
 def _nudge(array: Array, spec: TensorSpec, seed: int) -> Array:

@@ -31,7 +31,7 @@ _JSON_START = re.compile(rb"\s*[{\[]")
 _STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 
 
-class Job:
+class DecodedRequest:
     """Filled in as decoding goes, so that a failure can still name the job."""
 
     options: Options
@@ -72,7 +72,9 @@ class _Layout(NamedTuple):
     places: list[tuple[str, Shape, np.dtype[Any], int]]
 
 
-def _layout_of(job: Job, payload: bytes, properties: Mapping[str, str] | None) -> _Layout | None:
+def _layout_of(
+    job: DecodedRequest, payload: bytes, properties: Mapping[str, str] | None
+) -> _Layout | None:
     """`job.inputs` are in the order of their bytes."""
     if job.header_bytes is None or {id(a.base) for a in job.inputs.values()} != {id(payload)}:
         return None
@@ -96,7 +98,9 @@ class Decoder:
         self._header_text = b"{}"
         self._layout: _Layout | None = None
 
-    def decode(self, job: Job, payload: bytes, properties: Mapping[str, str] | None) -> None:
+    def decode(
+        self, job: DecodedRequest, payload: bytes, properties: Mapping[str, str] | None
+    ) -> None:
         known = self._layout
         if (
             known
@@ -113,7 +117,9 @@ class Decoder:
         self._decode(job, payload, properties)
         self._layout = _layout_of(job, payload, properties)
 
-    def _decode(self, job: Job, payload: bytes, properties: Mapping[str, str] | None) -> None:
+    def _decode(
+        self, job: DecodedRequest, payload: bytes, properties: Mapping[str, str] | None
+    ) -> None:
         length = None
         if properties:
             properties = dict(properties)
@@ -131,15 +137,15 @@ class Decoder:
             self._choose(job, properties)
             self._file(job, from_base64(payload) or payload)
 
-    def _choose(self, job: Job, properties: Mapping[str, str] | None) -> None:
+    def _choose(self, job: DecodedRequest, properties: Mapping[str, str] | None) -> None:
         job.options = read_options(self._signatures, properties) if properties else self.defaults
 
-    def _bare(self, job: Job, payload: bytes) -> None:
+    def _bare(self, job: DecodedRequest, payload: bytes) -> None:
         spec = _only_input(job.options.signature, "bare numbers")
         raw = self._raw or RawInput(job.options.signature, None)
         job.inputs = {spec.name: tensors.fit(raw.read(payload), spec)}
 
-    def _file(self, job: Job, data: bytes) -> None:
+    def _file(self, job: DecodedRequest, data: bytes) -> None:
         signature = job.options.signature
         if data.startswith(npy.MAGIC):
             spec = _only_input(signature, "a .npy file")
@@ -165,7 +171,11 @@ class Decoder:
             )
 
     def _request(
-        self, job: Job, payload: bytes, length: int | None, properties: Mapping[str, str] | None
+        self,
+        job: DecodedRequest,
+        payload: bytes,
+        length: int | None,
+        properties: Mapping[str, str] | None,
     ) -> None:
         at = length or self._end_of_json(payload)
         if at * _BYTES_PER_VALUE > self._limit_bytes:
