@@ -1,7 +1,8 @@
-"""Background work that follows a key, and waits with an optional end."""
+"""Small tools for asyncio: keyed tasks, back-off, and work that a cancellation waits for."""
 
 import asyncio
 import contextlib
+import random
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
@@ -32,6 +33,21 @@ class Slot:
             self._task.cancel()
             await asyncio.wait([self._task])
         self.key = self._task = None
+
+
+class Backoff:
+    """Pauses that double up to a limit. Jitter keeps a fleet from retrying all at once."""
+
+    def __init__(self, first_s: float, last_s: float) -> None:
+        self._first_s = self._next_s = first_s
+        self._last_s = last_s
+
+    def next_s(self, at_least_s: float = 0.0) -> float:
+        pause_s, self._next_s = self._next_s, min(2 * self._next_s, self._last_s)
+        return max(pause_s, at_least_s) * random.uniform(0.5, 1.0)
+
+    def reset(self) -> None:
+        self._next_s = self._first_s
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float | None) -> None:

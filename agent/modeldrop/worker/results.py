@@ -1,11 +1,11 @@
 """Writes a result, ready to publish."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 
+from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import Array
 from modeldrop.worker import tensors
@@ -13,7 +13,6 @@ from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.ipc import Load
 
 # A board with no battery boots in 1970, and no time is better than a wrong one.
-_CLOCK_SET_AFTER = 1_700_000_000
 
 
 class Encoder:
@@ -63,8 +62,7 @@ class Encoder:
                 if not as_bytes:
                     entry["data"] = _values(array, spec.name)
                 entries.append(entry)
-        now = time.time()
-        parameters["time"] = now if now > _CLOCK_SET_AFTER else None
+        parameters["time"] = wall_time()
         result = {
             "id": job_id,
             "model_name": self._name,

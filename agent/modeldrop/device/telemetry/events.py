@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from modeldrop.device.model.state import Attempt
-from modeldrop.device.telemetry.sensors import wall_time
+from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.schema import Schema

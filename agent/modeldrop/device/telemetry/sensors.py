@@ -3,19 +3,12 @@
 import contextlib
 import os
 import shutil
-import time
 from pathlib import Path
 from typing import Any
 
 from modeldrop.pool.machine import memory, read_line
 
-_CLOCK_WAS_SET_AFTER = 1_735_689_600  # 2025: no modeldrop ran before, so an earlier clock is unset
 _PI_FLAGS = ("under_voltage", "frequency_capped", "throttled", "soft_temperature_limit")
-
-
-def wall_time() -> float | None:
-    now = time.time()
-    return round(now, 3) if now > _CLOCK_WAS_SET_AFTER else None
 
 
 def readings(state_dir: Path, root: Path = Path("/")) -> dict[str, Any]:

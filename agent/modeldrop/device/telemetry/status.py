@@ -15,6 +15,7 @@ from modeldrop.device.model.controller import ModelController
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.telemetry import sensors
 from modeldrop.device.telemetry.events import RetainedPublisher
+from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
@@ -145,7 +146,7 @@ class Presence:
             for denied in sorted(session.denied)
         ]
         return Health(
-            time=sensors.wall_time(),
+            time=wall_time(),
             interval_s=self._host.config.health_interval_s,
             ready=self._intake.is_ready(),
             uptime_s=round(time.monotonic() - self._started, 1),

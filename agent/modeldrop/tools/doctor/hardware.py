@@ -10,6 +10,7 @@ from modeldrop.config.settings import Config
 from modeldrop.device.telemetry import sensors
 from modeldrop.pool.machine import Machine
 from modeldrop.pool.process import DEFAULT_LIMITS, Worker
+from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.tools.doctor.findings import Finding, failed, ok, warning
@@ -26,7 +27,7 @@ _HOT_C = 80
 
 def check_clock(config: Config | None) -> Finding:
     now = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
-    if sensors.wall_time():
+    if wall_time():
         return ok("clock", now)
     remedy = "set it: `timedatectl set-ntp true`"
     urls = (config.broker, config.update_broker or "") if config else ()

@@ -3,10 +3,10 @@
 import asyncio
 import itertools
 import logging
-import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from modeldrop.aio import Backoff
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.transport.mqtt.acks import Receipt, Receipts
@@ -86,7 +86,7 @@ class Session:
 
     async def run(self) -> None:
         """Stay connected until cancelled."""
-        name, pause = self.identity.client_id, _FIRST_RETRY_S
+        name, backoff = self.identity.client_id, Backoff(_FIRST_RETRY_S, _LAST_RETRY_S)
         try:
             while True:
                 try:
@@ -103,9 +103,8 @@ class Session:
                     self._link_lost()
                     # A CONNACK alone proves little: twins that evict each other get one each time.
                     if time.monotonic() - since > _STABLE_S:
-                        pause = _FIRST_RETRY_S
-                await asyncio.sleep(max(pause, self.min_retry_s) * random.uniform(0.5, 1.0))
-                pause = min(pause * 2, _LAST_RETRY_S)
+                        backoff.reset()
+                await asyncio.sleep(backoff.next_s(self.min_retry_s))
         except asyncio.CancelledError:
             await self.close()
             raise
