@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
+from modeldrop.pool import replies
 from modeldrop.protocol.errors import Code, error_for
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Failure, Kind
@@ -47,12 +48,13 @@ class Worker(asyncio.BufferedProtocol):
     loaded: ipc.Loaded
     _transport: asyncio.Transport
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], limits: ipc.Limits) -> None:
         self.pid = process.pid
         self.alive = True
         self.died_busy = False
         self.on_death: Callable[[Worker, Failure], None] | None = None
-        self.pending: deque[tuple[Callable[[Outcome], None], float]] = deque()
+        self.pending: deque[tuple[Callable[[Outcome], None], float, Kind]] = deque()
+        self._max_reply_bytes = {kind: replies.max_bytes(kind, limits) for kind in Kind}
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
@@ -60,7 +62,7 @@ class Worker(asyncio.BufferedProtocol):
         self._unsent: list[bytes] = []
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._overran = False
+        self._killed_for: Failure | None = None
         self._output_tail = b""
         self._ended = asyncio.Event()
         self._reaper: asyncio.Task[None] | None = None
@@ -89,7 +91,7 @@ class Worker(asyncio.BufferedProtocol):
             except OSError as error:
                 ours.close()
                 raise error_for(Code.MODEL_UNAVAILABLE, f"cannot start a worker: {error}") from None
-        worker = cls(process)
+        worker = cls(process, load["limits"])
         connecting = asyncio.ensure_future(
             worker._loop.create_unix_connection(lambda: worker, sock=ours)
         )
@@ -105,7 +107,7 @@ class Worker(asyncio.BufferedProtocol):
         self, kind: Kind, meta: Any, body: bytes, timeout_s: float, done: Callable[[Outcome], None]
     ) -> None:
         """Queue a request on a live worker. Its time starts when those before it are answered."""
-        self.pending.append((done, timeout_s))
+        self.pending.append((done, timeout_s, kind))
         head = ipc.head(kind, meta, len(body))
         if len(self.pending) == 1:
             self._watch(timeout_s)
@@ -162,8 +164,11 @@ class Worker(asyncio.BufferedProtocol):
         if self._loop.time() < self._deadline:
             self._timer = self._loop.call_at(self._deadline, self._check_deadline)
         else:
-            self._overran = True
-            self._transport.abort()
+            self._kill(Code.TIMEOUT, f"the worker gave no answer in {self.pending[0][1]:g} s")
+
+    def _kill(self, code: Code, why: str) -> None:
+        self._killed_for = Failure(code, why)
+        self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -178,22 +183,29 @@ class Worker(asyncio.BufferedProtocol):
             kind, meta_bytes, body_bytes = ipc.HEADER.unpack_from(buffer, start)
             body_at = start + ipc.HEADER.size + meta_bytes
             end = body_at + body_bytes
+            if not self.pending or end - start > self._max_reply_bytes[self.pending[0][2]]:
+                return self._kill(Code.WORKER_CRASHED, "the worker sent more than it was asked for")
             if end > filled:
                 needed = end - start
                 break
-            meta = ipc.read_meta(buffer[start + ipc.HEADER.size : body_at])
+            read = replies.reader(self.pending[0][2] if kind == Kind.DONE else Kind.FAILED)
+            try:
+                meta = read(bytes(buffer[start + ipc.HEADER.size : body_at]))
+            except ValueError:
+                return self._kill(Code.WORKER_CRASHED, "the worker sent a malformed reply")
             start = end
-            done, _ = self.pending.popleft()
+            done = self.pending.popleft()[0]
             if self.pending:
                 self._watch(self.pending[0][1])
-            done(Reply(meta, bytes(buffer[body_at:end])) if kind == Kind.DONE else Failure(*meta))
+            done(Reply(meta, bytes(buffer[body_at:end])) if kind == Kind.DONE else meta)
         self._filled = filled - start
         size = max(needed, _BUFFER_BYTES)
         if size != len(buffer):
             self._buffer = memoryview(bytearray(size))
         elif not start:
-            return
+            return None
         self._buffer[: self._filled] = buffer[start:filled]
+        return None
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.alive = False
@@ -202,7 +214,7 @@ class Worker(asyncio.BufferedProtocol):
         self._reaper = self._loop.create_task(self._reap())
 
     async def _reap(self) -> None:
-        if not self._overran:
+        if not self._killed_for:
             # The socket closes a moment before the exit status is known.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._process.wait, 1.0)
@@ -211,18 +223,16 @@ class Worker(asyncio.BufferedProtocol):
         self._read_output()
         self._loop.remove_reader(self._output.fileno())
         self._output.close()
-        failure = self._explain(status)
+        failure = self._killed_for or self._explain(status)
         pending, self.pending = self.pending, deque()
         self.died_busy = bool(pending)
         self._ended.set()
         if self.on_death:
             self.on_death(self, failure)
-        for position, (done, _) in enumerate(pending):
+        for position, (done, *_) in enumerate(pending):
             done(None if position else failure)
 
     def _explain(self, status: int) -> Failure:
-        if self._overran and self.pending:
-            return Failure(Code.TIMEOUT, f"the worker gave no answer in {self.pending[0][1]:g} s")
         how = f"died of {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
         lines = self._output_tail.decode(errors="replace").splitlines()
         said = [line for line in lines if line.strip() and not line.startswith("INFO")]

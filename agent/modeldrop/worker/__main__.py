@@ -14,6 +14,7 @@ from modeldrop.worker.ipc import Failure, Kind
 
 _PR_SET_PDEATHSIG = 1
 _READ_BYTES = 64 * 1024
+_MAX_ERROR_CHARS = 16_000
 
 
 def main(descriptor: int) -> None:
@@ -30,6 +31,8 @@ def _serve(parent: socket.socket) -> None:
     # Collecting during the imports would only slow the start.
     gc.disable()
     sandbox.forbid_reading(sandbox.CREDENTIALS)
+    import orjson
+
     from modeldrop.worker.handler import RequestHandler
 
     # A buffered file takes a small frame, or several, in one system call.
@@ -54,8 +57,13 @@ def _serve(parent: socket.socket) -> None:
                 answer, body = handler.answer(kind, ipc.read_meta(packed), body)
         except ModeldropError as error:
             answer, body = Failure(error.code, error.message), b""
-        outcome = Kind.FAILED if type(answer) is Failure else Kind.DONE
-        parent.sendall(ipc.head(outcome, answer, len(body)) + body)
+        outcome = Kind.DONE
+        if type(answer) is Failure:
+            # A message may quote a file name that is not valid Unicode, which JSON cannot hold.
+            message = answer.error[:_MAX_ERROR_CHARS].encode(errors="replace").decode()
+            outcome, answer = Kind.FAILED, answer._replace(error=message)
+        packed = orjson.dumps(answer, default=tuple)
+        parent.sendall(ipc.HEADER.pack(outcome, len(packed), len(body)) + packed + body)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The frames between a parent and its worker. Standard library only: the daemon imports this.
 
-A frame is a header, a marshalled `meta` value and a body. A worker answers each request with
-exactly one frame, in order: DONE, or FAILED with a `Failure`.
+A frame is a header, a `meta` value and a body. A worker answers each request with exactly one
+frame, in order: DONE, or FAILED with a `Failure`. A request's meta value is marshalled, since the
+worker trusts its parent. A reply's is JSON, which the parent checks against the types here.
 """
 
 import marshal
@@ -138,7 +139,7 @@ class Recorded(TypedDict):
 
 
 def head(kind: int, meta: Any, body_bytes: int = 0) -> bytes:
-    """Everything before the body."""
+    """Everything before a request's body."""
     packed = marshal.dumps(tuple(meta) if isinstance(meta, tuple) else meta)
     return HEADER.pack(kind, len(packed), body_bytes) + packed
 
