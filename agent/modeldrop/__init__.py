@@ -8,12 +8,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from modeldrop.fleet.broker.snapshot import Snapshot
     from modeldrop.fleet.broker.view import Device
     from modeldrop.fleet.client import Client
     from modeldrop.fleet.deploy.confirm import DeploymentError, Outcome
     from modeldrop.fleet.inference.codec import Result
     from modeldrop.fleet.progress import Notice
+    from modeldrop.fleet.snapshot import Snapshot
     from modeldrop.protocol.errors import ModeldropError, Rejected, Unavailable
 
 __version__ = "0.1.0"
@@ -38,7 +38,7 @@ _HOMES = {
     "Outcome": "fleet.deploy.confirm",
     "Rejected": "protocol.errors",
     "Result": "fleet.inference.codec",
-    "Snapshot": "fleet.broker.snapshot",
+    "Snapshot": "fleet.snapshot",
     "Unavailable": "protocol.errors",
 }
 

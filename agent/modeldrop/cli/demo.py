@@ -12,7 +12,7 @@ from typer import Exit, Option
 from modeldrop.cli.terminal import say, table, warn
 
 if TYPE_CHECKING:
-    from modeldrop.tools.demo.stage import Stage
+    from modeldrop.tools.demo.environment import Environment
     from modeldrop.tools.demo.stream import Tally
 
 
@@ -22,20 +22,20 @@ def demo(
     ] = False,
 ) -> None:
     """See it all work here: a broker, a device, a swap under load and a forgery."""
-    from modeldrop.tools.demo import story
-    from modeldrop.tools.demo.stage import DEVICE, set_up
+    from modeldrop.tools.demo import scenario
+    from modeldrop.tools.demo.environment import DEVICE, set_up
 
     # However we are told to stop, the daemon must stop too.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    with set_up() as stage:
-        say(f"A broker listens on {stage.url}, and {DEVICE} trusts key {stage.key_id}.")
-        _show(story.play(stage, say))
+    with set_up() as env:
+        say(f"A broker listens on {env.url}, and {DEVICE} trusts key {env.key_id}.")
+        _show(scenario.run(env, say))
         if keep:
-            story.leave_props(stage.folder)
+            scenario.copy_examples(env.folder)
             with contextlib.suppress(KeyboardInterrupt):
-                _suggest(stage)
-                if status := stage.daemon.wait():
+                _suggest(env)
+                if status := env.daemon.wait():
                     warn(f"The daemon exited with {status}.")
                     raise Exit(1)
 
@@ -53,23 +53,23 @@ def _show(tally: "Tally") -> None:
     say(f"\nSent {tally.sent}, answered {answered}, lost {tally.sent - answered}.", "bold")
 
 
-def _suggest(stage: "Stage") -> None:
+def _suggest(env: "Environment") -> None:
     from modeldrop.tools.demo.broker import HOST
-    from modeldrop.tools.demo.stage import DEVICE
-    from modeldrop.tools.demo.story import MODEL, RECIPE
+    from modeldrop.tools.demo.environment import DEVICE
+    from modeldrop.tools.demo.scenario import MODEL, RECIPE
 
     programs, mosquitto = (
         shlex.quote(str(Path(sys.executable).parent)),
-        f"-h {HOST} -p {stage.port}",
+        f"-h {HOST} -p {env.port}",
     )
     commands = [
-        f"cd {shlex.quote(str(stage.folder))}",
-        f'export PATH={programs}:"$PATH" MODELDROP_CONFIG={stage.config.name}',
+        f"cd {shlex.quote(str(env.folder))}",
+        f'export PATH={programs}:"$PATH" MODELDROP_CONFIG={env.config.name}',
         "modeldrop status",
         f"modeldrop infer {MODEL} 7.png --device {DEVICE}",
-        f"modeldrop rollback {MODEL} --key {stage.key.name} --all",
+        f"modeldrop rollback {MODEL} --key {env.key.name} --all",
         f"modeldrop push {MODEL}-v2.tflite --name {MODEL} --version v2 --recipe {RECIPE} "
-        f"--key {stage.key.name} --all",
+        f"--key {env.key.name} --all",
     ]
     plain_mqtt = [
         f"mosquitto_sub {mosquitto} -t 'modeldrop/devices/+/results/#' -C 1 &",

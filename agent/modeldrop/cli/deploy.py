@@ -13,11 +13,11 @@ from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import aligned, counted, emit_json, say, table, warn
 from modeldrop.fleet.client import Client
-from modeldrop.fleet.deploy.confirm import DeploymentError, Outcome
+from modeldrop.fleet.deploy.confirm import DeploymentError, DeviceState, Outcome
 from modeldrop.protocol.errors import Code
 from modeldrop.protocol.text import printable
 
-_AS_EXPECTED = ("done", "queued", "untouched")
+_AS_EXPECTED = (DeviceState.DONE, DeviceState.QUEUED, DeviceState.UNTOUCHED)
 
 Model = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
 Models = Annotated[

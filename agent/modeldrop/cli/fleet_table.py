@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from modeldrop.cli.terminal import aligned, counted
-from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.status import ModelHealth, ModelStatus, Serving, Update
 from modeldrop.protocol.text import printable
 
@@ -52,14 +52,14 @@ def _rows(device: Device) -> Iterator[list[str]]:
     about = [device.name, device.state, _age(device.last_seen), _number(degrees, " C")]
     names = sorted({*(n for n, m in device.models.items() if m.serving or m.update), *drift})
     for name in names:
-        report, wish = device.models.get(name) or ModelStatus(), device.wanted.get(name)
+        report, desired = device.models.get(name) or ModelStatus(), device.wanted.get(name)
         serving, load = report.serving, (health and health.models.get(name)) or ModelHealth()
-        wanted = (wish.version or "removal") if wish and name in drift else ""
+        wanted = (desired.version or "removal") if desired and name in drift else ""
         yield [
             *about,
             name,
             serving.version if serving else "-",
-            f"{wanted} (pinned)".strip() if wish and wish.pin else wanted,
+            f"{wanted} (pinned)".strip() if desired and desired.pin else wanted,
             serving.runtime if serving else "",
             _threads(serving) if serving else "",
             _number(load.p50_ms),
@@ -82,10 +82,10 @@ def _remarks(device: Device, tuning: bool) -> Iterator[str]:
             yield f"{device.name}: throttling: {', '.join(health.throttling)}"
     for name, report in sorted(device.models.items()):
         if report.serving:
-            yield from _race(f"{device.name}: {name}", report.serving, tuning)
+            yield from _tuning_lines(f"{device.name}: {name}", report.serving, tuning)
 
 
-def _race(subject: str, serving: Serving, in_full: bool) -> Iterator[str]:
+def _tuning_lines(subject: str, serving: Serving, in_full: bool) -> Iterator[str]:
     """Why this variant serves, where there was a choice."""
     if not (tuning := serving.tuning):
         return

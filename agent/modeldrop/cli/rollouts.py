@@ -10,7 +10,7 @@ from modeldrop.cli.options import Broker, Group, Json, Signing, To, grouped
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import warn
 from modeldrop.fleet.client import Client
-from modeldrop.fleet.rollout.waves import parse
+from modeldrop.fleet.rollout.waves import parse_waves
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.topics import ALL, group_target
 
@@ -19,7 +19,7 @@ _WAVES = "How many devices have it after each wave."
 
 def _waves(text: str | None) -> str | None:
     try:
-        return text if text is None else ",".join(parse(text))
+        return text if text is None else ",".join(parse_waves(text))
     except Rejected as error:
         raise BadParameter(error.message) from None
 

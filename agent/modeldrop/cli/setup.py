@@ -49,16 +49,16 @@ def enroll(
     as_json: Json = False,
 ) -> None:
     """Make this board a device: write its config, check it and start the service."""
-    from modeldrop.tools import enroll as enrolling
     from modeldrop.tools.doctor.broker import check_brokers
+    from modeldrop.tools.enroll import check_system, prepare, start
 
     if root is None:
-        enrolling.check_system()
+        check_system()
     path = (root or Path("/")).absolute() / installation.CONFIG.relative_to("/")
     flags = {name: value for name, value in vars(broker).items() if name != "config"}
     flags |= {"trust": trust, "groups": group, "device": device}
     flags |= {"cert_file": cert_file, "cert_key_file": cert_key_file}
-    enrolment = enrolling.prepare(path, broker.config or _config_from_environment(), flags)
+    enrolment = prepare(path, broker.config or _config_from_environment(), flags)
     config = enrolment.config
     state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
     name = config.device or identify(state_dir).device
@@ -66,7 +66,7 @@ def enroll(
     findings = [] if force else asyncio.run(check_brokers(config, name, measure=False))
     findings = [finding for finding in findings if finding.verdict in ("warning", "failed")]
     if not path.exists():
-        # A new board may be set up before it has its network. One that works has more to lose.
+        # A new board may be set up before it has its network. For an enrolled one it is an error.
         findings = [f._replace(verdict="warning") if f.check == "broker" else f for f in findings]
     if not as_json:
         _show(findings)
@@ -74,7 +74,7 @@ def enroll(
         raise Rejected(Code.BROKER_REFUSED, f"nothing was changed (see --force): {faults[0]}")
 
     enrolment.write()
-    status = None if root else enrolling.start()
+    status = None if root else start()
     if as_json:
         named = config.device if root else name
         report = {"device": named, "config": str(path), "status": status}
@@ -100,13 +100,13 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check this board and its broker, and say how to mend what is wrong."""
-    from modeldrop.tools.doctor.examination import examine
+    from modeldrop.tools.doctor.checks import run_checks
 
     path = broker.config or _config_from_environment()
     if path is None and installation.CONFIG.exists():
         path = installation.CONFIG
     flags = {"trust": trust, "groups": group, "device": device, "state_dir": state_dir}
-    findings = examine(
+    findings = run_checks(
         lambda: replace(broker, config=path).settings(**flags),
         is_service=path is not None and path.resolve() == installation.CONFIG.resolve(),
         operator=load_config(operator, environment={}) if operator else None,
@@ -126,7 +126,7 @@ def _config_from_environment() -> Path | None:
 
 
 def _show(findings: Iterable[Finding]) -> list[Finding]:
-    """Each as it comes."""
+    """Print each finding as it is made, and return them all."""
     seen = []
     for finding in findings:
         seen.append(finding)

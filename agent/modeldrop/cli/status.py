@@ -15,8 +15,8 @@ from typer import Option
 from modeldrop.cli import fleet_table
 from modeldrop.cli.options import Broker, Group, Json, grouped
 from modeldrop.cli.terminal import emit_json, out, warn
-from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.errors import Code, Unavailable
 
 
@@ -52,7 +52,7 @@ class Filters(Group):
                 yield replace(
                     device,
                     models={n: report for n, report in device.models.items() if n in names},
-                    wanted={n: wish for n, wish in device.wanted.items() if n in names},
+                    wanted={n: wanted for n, wanted in device.wanted.items() if n in names},
                 )
 
     def _takes_device(self, device: Device) -> bool:
@@ -100,7 +100,7 @@ def status(
 
 @contextlib.contextmanager
 def until_stopped() -> Iterator[None]:
-    """For a command that has no end of its own: Ctrl-C or SIGTERM is a good one."""
+    """For a command that runs until stopped: Ctrl-C and SIGTERM end it with status 0."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         yield

@@ -44,7 +44,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def aligned(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """A line a row, at a pace that suits thousands. A cell that is too long shifts only its row."""
+    """One line for each row, fast enough for thousands. An overlong cell shifts only its row."""
     cells = [[printable(str(cell)) for cell in row] for row in (headers, *rows)]
     sizes = [[len(cell) if cell.isascii() else cell_len(cell) for cell in row] for row in cells]
     widths = [

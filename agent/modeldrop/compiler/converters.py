@@ -42,9 +42,9 @@ def to_mnn(model: Path, report: Report, out: Path) -> list[Kernel]:
             "--useOriginRNNImpl",
         ]
     )
-    # It reports success either way.
+    # The converter reports success even when it wrote no file.
     if not out.exists():
-        lines = isolation.said(Path(isolation.LOG))
+        lines = isolation.output_lines(Path(isolation.LOG))
         cause = " ".join([line for line in lines if not line.startswith(_NO_CAUSE)][-2:])
         raise Rejected(Code.COMPILE_FAILED, f"MNN's converter wrote no model: {cause}")
     return []

@@ -61,7 +61,7 @@ def compile_model(model: Path, to: str, out: Path, *, target: str | Target = "na
 def optimize(
     model: Path, platforms: Sequence[Platform], folder: Path, note: Callable[[str], None]
 ) -> list[Path]:
-    """Build each distinct variant that one of `platforms` can run. `note` hears of every one."""
+    """Build each distinct variant that one of `platforms` can run. `note` is called for each."""
     source = inspect(model)
     source.check()
     if source.runtime not in IMPORTED:

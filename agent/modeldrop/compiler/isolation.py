@@ -1,4 +1,4 @@
-"""Calls a function in a child process. Converters crash, print, and litter the current folder."""
+"""Calls a function in a child process. Converters may crash, print, and leave files behind."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ LOG = "output.log"
 """In the child's current folder: all that it has printed so far."""
 
 _ANSWER = "answer.pickle"
-_CHATTER = ("INFO", "The device supports", "Don't has bizCode", "Start to", "CPU Group")
+_ROUTINE_LINES = ("INFO", "The device supports", "Don't has bizCode", "Start to", "CPU Group")
 _FAILED_CHECK = re.compile(r"^\[[\d:]+\] \S*:\d+: (Check failed: .* ==> )?")
 
 
@@ -35,7 +35,7 @@ def isolated(subject: str, code: Code, timeout_s: float, call: Callable[[], T]) 
                     stdout=log,
                     stderr=log,
                     timeout=timeout_s,
-                    # This unbuffers C's stdout too, so that last words survive a crash.
+                    # This unbuffers C's stdout too, so that its last output survives a crash.
                     env=os.environ | {"PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1"},
                     check=False,
                 ).returncode
@@ -43,19 +43,19 @@ def isolated(subject: str, code: Code, timeout_s: float, call: Callable[[], T]) 
             raise Rejected(code, f"{subject} did not finish in {timeout_s:g} s") from None
         if status or not (folder / _ANSWER).exists():
             how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-            raise Rejected(code, ": ".join([f"{subject} {how}", *said(folder / LOG)[-1:]]))
+            raise Rejected(code, ": ".join([f"{subject} {how}", *output_lines(folder / LOG)[-1:]]))
         answer: T | ModeldropError = pickle.loads((folder / _ANSWER).read_bytes())
     if isinstance(answer, ModeldropError):
         raise answer
     return answer
 
 
-def said(log: Path) -> list[str]:
+def output_lines(log: Path) -> list[str]:
     lines = (
         _FAILED_CHECK.sub("", line).strip()[:400]
         for line in log.read_text(errors="replace").splitlines()
     )
-    return [line for line in lines if line and not line.startswith(_CHATTER)]
+    return [line for line in lines if line and not line.startswith(_ROUTINE_LINES)]
 
 
 def _serve(folder: str) -> None:

@@ -52,7 +52,7 @@ def default_state_dir() -> Path:
 
 
 def _marks(root: Path) -> dict[str, tuple[str, ...]]:
-    """The most telling kind first. Only what any user may read, so that all agree on the name."""
+    """Hardware ids, the most distinctive first. All are world-readable, so users agree."""
     cards = [
         card
         for card in root.glob("sys/class/net/*")

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from modeldrop.config.loading import load_config
+from modeldrop.fleet import commands
 from modeldrop.fleet.admin import audit
 from modeldrop.fleet.admin.forget import forget
 from modeldrop.fleet.admin.history import Entry, history
 from modeldrop.fleet.admin.prune import Pruned, prune
 from modeldrop.fleet.broker.connection import connect
-from modeldrop.fleet.broker.snapshot import Snapshot, snapshot
 from modeldrop.fleet.broker.view import Device, watch
-from modeldrop.fleet.deploy import commands, preflight
-from modeldrop.fleet.deploy import promote as promoting
+from modeldrop.fleet.deploy import preflight
 from modeldrop.fleet.deploy.confirm import Outcome, Until, Waiting
-from modeldrop.fleet.deploy.context import DeployContext, check_target, desk
+from modeldrop.fleet.deploy.context import DeployContext, open_context
 from modeldrop.fleet.deploy.options import (
     ReleaseOptions,
     StrPath,
@@ -31,13 +30,15 @@ from modeldrop.fleet.inference import codec
 from modeldrop.fleet.inference.codec import Input, Result
 from modeldrop.fleet.inference.requester import JobRequester
 from modeldrop.fleet.progress import Notice, Notify, ignore
+from modeldrop.fleet.promote import promote
 from modeldrop.fleet.release.build import ReleaseInputs
-from modeldrop.fleet.rollout import waves as wave_rules
 from modeldrop.fleet.rollout.run import RolloutOptions, roll_out
+from modeldrop.fleet.rollout.waves import parse_waves
+from modeldrop.fleet.snapshot import Snapshot, snapshot
 from modeldrop.fleet.sync_bridge import LoopThread
 from modeldrop.protocol.deployment import RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
-from modeldrop.protocol.topics import check_name, device_target, group_target
+from modeldrop.protocol.topics import check_name, check_target, device_target, group_target
 
 Passphrase = str | Callable[[], str | None] | None
 Waves = str | Sequence[str | int]
@@ -55,9 +56,9 @@ class Client:
         self, broker: str | None = None, *, config: StrPath | None = None, **settings: Any
     ) -> None:
         self._config = load_config(optional_path(config), {"broker": broker, **settings})
-        self._background = LoopThread()
+        self._loop_thread = LoopThread()
         self._resources = contextlib.AsyncExitStack()
-        self._asker: JobRequester | None = None
+        self._requester: JobRequester | None = None
         self._connecting = asyncio.Lock()
 
     def __enter__(self) -> Self:
@@ -68,7 +69,7 @@ class Client:
 
     def close(self) -> None:
         """Cancel what is unfinished, and disconnect."""
-        self._background.close(self._resources.aclose)
+        self._loop_thread.close(self._resources.aclose)
 
     def infer(
         self,
@@ -108,7 +109,7 @@ class Client:
             raise Rejected(Code.BAD_INPUT, "name either a device or a group")
         check_name(model, "model")
         payload, user = codec.encode(job, parameters or {})
-        return self._background.start(self._ask(target, model, payload, user, timeout))
+        return self._loop_thread.start(self._request(target, model, payload, user, timeout))
 
     def push(
         self,
@@ -132,10 +133,12 @@ class Client:
         max_memory_mib, shadow, shadow_jobs, shadow_share, mirror, mirror_dir and spread. Once the
         release is published, a refusal or a timeout is a `DeploymentError` with the `outcome`.
         """
-        contents, terms = read_options((model, *variants), options, pin=pin)
+        inputs, deploy_options = read_options((model, *variants), options, pin=pin)
         waiting = Waiting(wait, timeout, min_devices)
-        name, act = _named(contents, options, lambda w: commands.push(w, contents, terms, waiting))
-        return self._deploy(name, to, key, passphrase, on_progress, act)
+        name, operation = _resolve_name(
+            inputs, options, lambda ctx: commands.push(ctx, inputs, deploy_options, waiting)
+        )
+        return self._deploy(name, to, key, passphrase, on_progress, operation)
 
     def rollout(
         self,
@@ -158,11 +161,13 @@ class Client:
 
         A halt, or a wave that has not passed in time, is a `DeploymentError` with the `outcome`.
         """
-        contents, terms = read_options((model, *variants), options)
+        inputs, deploy_options = read_options((model, *variants), options)
         plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
         order = RolloutOptions(plan, timeout, min_devices, dry_run)
-        name, act = _named(contents, options, lambda w: roll_out(w, contents, terms, order))
-        return self._deploy(name, to, key, passphrase, on_progress, act)
+        name, operation = _resolve_name(
+            inputs, options, lambda ctx: roll_out(ctx, inputs, deploy_options, order)
+        )
+        return self._deploy(name, to, key, passphrase, on_progress, operation)
 
     def promote(
         self,
@@ -185,21 +190,21 @@ class Client:
     ) -> Outcome:
         """Give `to` the release that the target `from_` has proved: at once, or in `waves`."""
         check_target(from_)
-        how: Waiting | RolloutOptions = Waiting(wait, timeout, min_devices)
+        mode: Waiting | RolloutOptions = Waiting(wait, timeout, min_devices)
         if waves is not None and wait is None:
             raise Rejected(
                 Code.BAD_INPUT, "waves are waited for, so --no-wait does not go with them"
             )
         if waves is not None:
             plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
-            how = RolloutOptions(plan, timeout, min_devices, dry_run)
+            mode = RolloutOptions(plan, timeout, min_devices, dry_run)
         elif dry_run or min_jobs or (max_error_rate, max_p99_ms) != (None, None):
             raise Rejected(Code.BAD_INPUT, "limits and --dry-run go with --waves")
 
-        async def act(work: DeployContext) -> Outcome:
-            return await promoting.promote(work, from_, allow_interface_change, how)
+        async def operation(ctx: DeployContext) -> Outcome:
+            return await promote(ctx, from_, allow_interface_change, mode)
 
-        return self._deploy(name, to, key, passphrase, on_progress, act, wide=True)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, wide=True)
 
     def rollback(
         self,
@@ -226,7 +231,7 @@ class Client:
             key,
             passphrase,
             on_progress,
-            lambda w: commands.rollback(w, version, pin, waiting),
+            lambda ctx: commands.rollback(ctx, version, pin, waiting),
         )
 
     def remove(
@@ -245,7 +250,7 @@ class Client:
         """Take a model off the target's devices."""
         waiting = Waiting(wait, timeout, min_devices)
         return self._deploy(
-            name, to, key, passphrase, on_progress, lambda w: commands.remove(w, pin, waiting)
+            name, to, key, passphrase, on_progress, lambda ctx: commands.remove(ctx, pin, waiting)
         )
 
     def withdraw(
@@ -263,7 +268,7 @@ class Client:
         """Drop the target's own claim or pin, so that its devices follow their other targets."""
         waiting = Waiting(wait, timeout, min_devices)
         return self._deploy(
-            name, to, key, passphrase, on_progress, lambda w: commands.withdraw(w, waiting)
+            name, to, key, passphrase, on_progress, lambda ctx: commands.withdraw(ctx, waiting)
         )
 
     def status(self) -> dict[str, Device]:
@@ -271,10 +276,10 @@ class Client:
 
         async def read() -> dict[str, Device]:
             async with connect(self._config) as connection, watch(connection) as view:
-                view.require_whole()
+                view.require_complete()
                 return snapshot(view).devices
 
-        return self._background.run(read())
+        return self._loop_thread.run(read())
 
     def watch(self, *, interval: float = 1.0) -> Generator[Snapshot]:
         """The fleet now, and then every `interval` seconds. It outlasts a lost connection."""
@@ -288,7 +293,7 @@ class Client:
                         with contextlib.suppress(Unavailable):  # the snapshot says so
                             await view.catch_up()
 
-        return self._background.iterate(follow())
+        return self._loop_thread.iterate(follow())
 
     def events(
         self, *, session: str | None = None, on_progress: Notify = ignore
@@ -300,21 +305,21 @@ class Client:
         if session is not None:
             check_name(session, "session")
         notice = Notice("note", "listening")
-        return self._background.iterate(
+        return self._loop_thread.iterate(
             audit.records(self._config, session, lambda: on_progress(notice))
         )
 
     def history(self, name: str) -> list[Entry]:
         """What each target has and had of a model. The keys in `trust` verify it."""
-        return self._background.run(history(self._config, check_name(name, "model")))
+        return self._loop_thread.run(history(self._config, check_name(name, "model")))
 
     def forget(self, device: str) -> list[str]:
         """Clear a retired device's reports and deployments, and return their topics."""
-        return self._background.run(forget(self._config, check_name(device, "device")))
+        return self._loop_thread.run(forget(self._config, check_name(device, "device")))
 
     def prune(self, *, dry_run: bool = False) -> list[Pruned]:
         """Clear the blobs that no deployment, history, running push or device reaches."""
-        return self._background.run(prune(self._config, dry_run=dry_run))
+        return self._loop_thread.run(prune(self._config, dry_run=dry_run))
 
     def _deploy(
         self,
@@ -323,46 +328,46 @@ class Client:
         key: StrPath,
         passphrase: Passphrase,
         notify: Notify,
-        act: Callable[[DeployContext], Awaitable[Outcome]],
+        operation: Callable[[DeployContext], Awaitable[Outcome]],
         *,
         wide: bool = False,
     ) -> Outcome:
-        ask = passphrase if callable(passphrase) else lambda: passphrase
-        signer = Signer.load(Path(key), ask, self._config.trust)
+        get_passphrase = passphrase if callable(passphrase) else lambda: passphrase
+        signer = Signer.load(Path(key), get_passphrase, self._config.trust)
 
         async def deploy() -> Outcome:
-            async with desk(self._config, signer, target, name, notify, wide=wide) as work:
-                return await act(work)
+            async with open_context(self._config, signer, target, name, notify, wide=wide) as ctx:
+                return await operation(ctx)
 
-        return self._background.run(deploy())
+        return self._loop_thread.run(deploy())
 
-    async def _ask(
+    async def _request(
         self, target: str, model: str, payload: bytes, user: dict[str, str], timeout_s: float
     ) -> Result:
         async with self._connecting:
-            if self._asker is None:
+            if self._requester is None:
                 opening = connect(self._config, for_jobs=True)
                 connection = await self._resources.enter_async_context(opening)
-                self._asker = JobRequester(connection)
-                self._resources.enter_context(connection.handling(self._asker.on_message))
-        answer = await self._asker.ask(target, model, payload, user, timeout_s)
+                self._requester = JobRequester(connection)
+                self._resources.enter_context(connection.handling(self._requester.on_message))
+        answer = await self._requester.request(target, model, payload, user, timeout_s)
         return codec.decode(answer.payload, answer.user or {})
 
 
-def _named(
-    contents: ReleaseInputs,
+def _resolve_name(
+    inputs: ReleaseInputs,
     options: ReleaseOptions,
-    act: Callable[[DeployContext], Awaitable[Outcome]],
+    operation: Callable[[DeployContext], Awaitable[Outcome]],
 ) -> tuple[str, Callable[[DeployContext], Awaitable[Outcome]]]:
-    """The model's name, and `act` behind a check if that name is only a guess."""
+    """The model's name, and `operation` behind a check if that name is only a guess."""
     if (name := options.get("name")) is not None:
-        return name, act
+        return name, operation
 
-    async def carefully(work: DeployContext) -> Outcome:
-        preflight.check_name_is_meant(work)
-        return await act(work)
+    async def with_name_check(ctx: DeployContext) -> Outcome:
+        preflight.check_name_is_meant(ctx)
+        return await operation(ctx)
 
-    return preflight.default_name(contents), carefully
+    return preflight.default_name(inputs), with_name_check
 
 
 def _plan(
@@ -371,7 +376,7 @@ def _plan(
     return checked(
         RolloutPlan,
         target=check_target(target),
-        waves=wave_rules.parse(waves),
+        waves=parse_waves(waves),
         max_error_rate=max_error_rate,
         max_p99_ms=max_p99_ms,
         min_jobs=min_jobs,

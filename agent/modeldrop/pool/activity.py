@@ -1,4 +1,4 @@
-"""When live jobs were running, so that a timing that shared the CPU with one is not believed."""
+"""When live jobs were running, so that timings that shared the CPU with one can be discarded."""
 
 import contextlib
 import math

@@ -19,8 +19,8 @@ from modeldrop.worker.ipc import Kind
 
 _SECONDS_EACH = 0.15
 _RUNS_EACH = 5
-_HOPELESS = 2.5
-"""A variant this many times slower than another, on one thread, gets no more."""
+_MAX_SLOWDOWN = 2.5
+"""A variant this many times slower than another, on one thread, is not timed further."""
 _CLOSE = 2.0
 """On a shared host, one timing in ten or twenty comes out nearly this much too slow."""
 _MAX_WAITING = 0.2
@@ -71,20 +71,20 @@ class Tuner:
     async def _race(self, findings: Findings) -> None:
         for variant in self.loads:
             await self._time(Plan(variant, self.threads or 1), findings)
-        firsts = sorted(findings.timings.values(), key=lambda timing: timing.latency_ms)
-        hopeful = [
+        by_latency = sorted(findings.timings.values(), key=lambda timing: timing.latency_ms)
+        promising = [
             timing.variant
-            for timing in firsts
-            if self.exhaustive or timing.latency_ms < _HOPELESS * firsts[0].latency_ms
+            for timing in by_latency
+            if self.exhaustive or timing.latency_ms < _MAX_SLOWDOWN * by_latency[0].latency_ms
         ]
         for threads, workers in self._shapes():
-            for variant in hopeful:
+            for variant in promising:
                 if Plan(variant, threads, workers) not in findings.timings:
                     await self._time(Plan(variant, threads, workers), findings)
-        # Where rival plans are close, one noisy moment should not decide.
+        # Time close plans a second time, so that one noisy timing does not decide.
         for cpus in {plan.cpus for plan in findings.timings}:
-            rivals = {p: t.jobs_per_s for p, t in findings.timings.items() if p.cpus == cpus}
-            close = [plan for plan, rate in rivals.items() if rate * _CLOSE > max(rivals.values())]
+            rates = {p: t.jobs_per_s for p, t in findings.timings.items() if p.cpus == cpus}
+            close = [plan for plan, rate in rates.items() if rate * _CLOSE > max(rates.values())]
             if len(close) > 1:
                 for plan in close:
                     await self._time(plan, findings)

@@ -39,7 +39,7 @@ class Machine:
         return cls(_platform(root), max(1, count), allowed, _big_cores(allowed, root))
 
     def affinity(self, busy: int) -> tuple[int, ...]:
-        """Keep to the big cores where they suffice: a little one holds up each parallel step."""
+        """Use only the big cores if they suffice: a LITTLE core slows every parallel step."""
         return self.big if busy <= len(self.big) < len(self.allowed) else ()
 
 

@@ -36,6 +36,15 @@ def check_name(text: str, what: str) -> str:
     return text
 
 
+def check_target(target: str) -> str:
+    kind, _, name = target.partition("/")
+    if target != ALL and kind not in ("groups", "devices"):
+        raise Rejected(Code.BAD_INPUT, f"{target!r} is not a target: all, groups/G or devices/D")
+    if target != ALL:
+        check_name(name, kind.removesuffix("s"))
+    return target
+
+
 def is_publishable(topic: str) -> bool:
     return bool(topic) and not _UNPUBLISHABLE.search(topic) and len(topic.encode()) <= 0xFFFF
 

@@ -32,7 +32,7 @@ class Race:
 
 
 async def race(
-    contents: ReleaseInputs,
+    inputs: ReleaseInputs,
     machine: Machine,
     *,
     objective: str,
@@ -41,12 +41,12 @@ async def race(
 ) -> Race:
     """With no budget, every variant is timed on every number of threads."""
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
-        packed = await pack(contents, "bench", [machine.platform], Path(folder), notify)
-        checks = _checks(packed, Path(folder))
-        loads, dropped = await _qualify(packed, machine, checks)
+        built = await pack(inputs, "bench", [machine.platform], Path(folder), notify)
+        checks = _checks(built, Path(folder))
+        loads, dropped = await _usable_variants(built, machine, checks)
         if not loads:
             raise Rejected(Code.BAD_MODEL, _reasons(dropped))
-        stateful = bool(packed.interface and packed.interface["stateful"])
+        stateful = bool(built.interface and built.interface["stateful"])
         tuner = Tuner(
             loads,
             machine,
@@ -69,9 +69,9 @@ async def race(
     return Race(timings, choice, dropped, findings.uncontended)
 
 
-def _checks(packed: BuiltRelease, scratch: Path) -> list[ipc.Check]:
+def _checks(built: BuiltRelease, scratch: Path) -> list[ipc.Check]:
     def path(file: File) -> str:
-        source = packed.chunks.whole[file.sha256]
+        source = built.chunks.whole[file.sha256]
         if isinstance(source, Path):
             return str(source.absolute())
         (scratch / file.sha256).write_bytes(source)
@@ -84,27 +84,29 @@ def _checks(packed: BuiltRelease, scratch: Path) -> list[ipc.Check]:
             reference=path(sample.reference) if sample.reference else None,
             tolerance=sample.tolerance,
         )
-        for sample in packed.release.samples
+        for sample in built.release.samples
     ]
 
 
-async def _qualify(
-    packed: BuiltRelease, machine: Machine, checks: list[ipc.Check]
+async def _usable_variants(
+    built: BuiltRelease, machine: Machine, checks: list[ipc.Check]
 ) -> tuple[dict[str, ipc.Load], dict[str, str]]:
     """The variants that run here and answer as the first does, and why the others are out."""
     dropped: dict[str, str] = {}
-    for variant in packed.release.variants:
-        why = variant.obstacle(machine.platform) or await _flaw(packed, variant.name, checks)
+    for variant in built.release.variants:
+        why = variant.obstacle(machine.platform) or await _check_variant(
+            built, variant.name, checks
+        )
         if why:
             dropped[variant.name] = why
-    return {name: load for name, load in packed.loads.items() if name not in dropped}, dropped
+    return {name: load for name, load in built.loads.items() if name not in dropped}, dropped
 
 
-async def _flaw(packed: BuiltRelease, variant: str, checks: list[ipc.Check]) -> str | None:
+async def _check_variant(built: BuiltRelease, variant: str, checks: list[ipc.Check]) -> str | None:
     worker = None
     try:
-        worker = await Worker.start(packed.loads[variant])
-        if packed.interface and (change := interface_change(packed.interface, worker.loaded)):
+        worker = await Worker.start(built.loads[variant])
+        if built.interface and (change := interface_change(built.interface, worker.loaded)):
             return f"clients would notice it: {change}"
         for check in checks:
             await worker.call(Kind.CHECK, check, timeout_s=_CHECK_TIMEOUT_S)

@@ -55,7 +55,7 @@ def _operator(kernel: str) -> str:
 
 def _schedule(function: Any, target: Target) -> Any:
     if isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root":
-        # On a few nests TVM's primitives trip over their own checks. Unscheduled is still right.
+        # On a few nests TVM's primitives fail their own checks. Unscheduled code is correct.
         with contextlib.suppress(tvm.error.InternalError):
             return _apply_rules(function, target)
     return function

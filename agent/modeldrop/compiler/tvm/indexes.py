@@ -1,4 +1,4 @@
-"""TVM's kernels trust their indexes, and a job may choose those. Wrap each into its tensor."""
+"""TVM's kernels do not check bounds, and a job may supply indexes. Wrap each into range."""
 
 import numpy as np
 from tvm import relax

@@ -17,7 +17,7 @@ def channels_last(module: Any) -> Any:
     try:
         return relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
     except tvm.error.InternalError:
-        # It trips over some operators after a convolution, such as stack and dropout.
+        # The conversion fails on some operators after a convolution, such as stack and dropout.
         return rewrite(module, _between_transposes)
 
 

@@ -23,7 +23,7 @@ _ERF_SCALE = 0.3275911
 _ERF_TERMS = (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 Keep = Callable[[Any], Any]
-"""Computes a value once, in a statement of its own: TVM's code generator trips on nested Lets."""
+"""Computes a value once, in a statement of its own: TVM's code generator fails on nested Lets."""
 
 
 def inline_maths(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Say operators that have no tiles of their own in terms of those that do."""
+"""Rewrite operators that have no tiled kernel in terms of those that have one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def _moved(put: Emit, value: Any, layout: str, wanted: str) -> Any:
 
 
 def _on_one_row(node: Node, put: Emit, layout: str, operator: Callable[[Any], Any]) -> Any:
-    """A signal is a picture of one row."""
+    """Run a 1-D operator as a 2-D one on an image of height 1."""
     signal = _moved(put, node.args[0], layout, "NWC")
     picture = put(operator(put(relax.op.expand_dims(signal, 1))))
     return _moved(put, put(relax.op.squeeze(picture, 1)), "NWC", str(node.attrs.out_layout))
@@ -73,7 +73,7 @@ def _pool1d(node: Node, put: Emit) -> Any:
 
 def _conv_transpose(node: Node, put: Emit) -> Any:
     """Each place within a stride has a small convolution of its own. Compute them all as the
-    channels of one, then deal those out to their pixels.
+    channels of one, then rearrange those channels into pixels.
     """
     attrs, weights = node.attrs, constant_of(node.args[1])
     if weights is None:

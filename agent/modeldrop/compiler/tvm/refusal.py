@@ -1,4 +1,4 @@
-"""One wording for everything that TVM cannot take."""
+"""The error for a model that TVM cannot compile."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""TVM's TFLite front end, mended where it would fail or give other numbers than LiteRT."""
+"""TVM's TFLite front end, corrected where it would fail or give other numbers than LiteRT."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def _options(op: Any, kind: Any) -> Any:
 
 
 class Converter(OperatorConverter):  # type: ignore[misc]
-    """Names the operator that fails, and mends those that the front end reads differently."""
+    """Names the operator that fails, and corrects those that the front end reads differently."""
 
     _SUPPORTED_QUANTIZED_OPS = OperatorConverter._SUPPORTED_QUANTIZED_OPS | _BLIND_TO_SCALE
     convert_map: dict[str, Callable[..., Any]]
@@ -225,7 +225,7 @@ class Converter(OperatorConverter):  # type: ignore[misc]
         return relax.op.reshape(value, (batch * math.prod(block), *outer, depth))
 
     def _batch_to_space(self, op: Any) -> Any:
-        """The other half."""
+        """The second half of TensorFlow's dilated convolution."""
         value, (items, *sizes, depth), block, margins = self._blocked(op)
         count, batch = len(block), items // math.prod(block)
         value = relax.op.reshape(value, (*block, batch, *sizes, depth))

@@ -209,7 +209,7 @@ class _Tile:
         }
 
     def _mix(self, taps: list[int], source: Any, weights_at: Any, depth: Any) -> Any:
-        """One input channel's part in every output channel."""
+        """Accumulate one input channel into every output channel."""
         statements: list[Any] = []
         weights_at += depth * self._step_size
         weights = [self._weights(statements, taps, weights_at, v) for v in range(len(self._sums))]
@@ -224,7 +224,7 @@ class _Tile:
         return sequence(statements)
 
     def _combine(self, taps: list[int], source: Any, weights_at: Any, _: Any) -> Any:
-        """Each channel's part in itself."""
+        """Accumulate each channel into the same output channel, as depthwise and pooling do."""
         statements: list[Any] = []
         kind, depth = self._window.kind, self._window.depth
         copies = self._window.channels // depth

@@ -29,14 +29,14 @@ async def records(
 ) -> AsyncGenerator[Record]:
     """With a `session`, the broker keeps what happens between two runs under that name."""
     keys, topics = load_trusted_keys(config.trust), Topics(config.prefix)
-    waiting, news = deque[Record](), asyncio.Event()
+    waiting, changed = deque[Record](), asyncio.Event()
 
     def add(record: Record) -> None:
         if len(waiting) >= _MAX_WAITING:
             waiting.pop()
             record = _gap("the reader fell behind, and records were dropped")
         waiting.append({"received": round(time.time(), 3), **record})
-        news.set()
+        changed.set()
 
     def on_message(address: Address, message: Message) -> None:
         if address.tail is None and address.kind == "events":
@@ -55,8 +55,8 @@ async def records(
         await connection.subscribe([topics.events("+"), *deployments])
         on_listening()
         while True:
-            await news.wait()
-            news.clear()
+            await changed.wait()
+            changed.clear()
             while waiting:
                 yield waiting.popleft()
 
@@ -66,15 +66,15 @@ def _gap(detail: str) -> Record:
 
 
 def _event(address: Address, payload: bytes) -> Record:
-    # The topic, which an ACL guards, says who speaks.
-    speaker = {"device": address.device}
+    # Take the device's name from the topic, which the ACL guards, not the payload.
+    source = {"device": address.device}
     try:
         event = Event.decode(payload[:MAX_REPORT_BYTES])
     except Rejected as error:
-        return {"event": "unreadable", **speaker, "detail": error.message}
+        return {"event": "unreadable", **source, "detail": error.message}
     if event.event in ("deployment", "gap"):
-        return {"event": "unreadable", **speaker, "detail": f"{event.event} is no device's event"}
-    return event.model_dump(mode="json") | speaker
+        return {"event": "unreadable", **source, "detail": f"{event.event} is no device's event"}
+    return event.model_dump(mode="json") | source
 
 
 def _deployment(address: Address, envelope: bytes, keys: TrustedKeys) -> Record:

@@ -8,9 +8,9 @@ from functools import partial
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
-from modeldrop.fleet.broker.snapshot import sightings
 from modeldrop.fleet.broker.view import View, watch
 from modeldrop.fleet.rollout.steps import Steps
+from modeldrop.fleet.snapshot import unverified_by_target
 from modeldrop.protocol.deployment import REMOVE, SERVE, Deployment, winner
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.topics import ALL, narrowness
@@ -39,7 +39,7 @@ async def history(config: Config, model: str) -> list[Entry]:
     """Widest target first, and within it the newest first."""
     keys = load_trusted_keys(config.trust)
     async with connect(config) as connection, watch(connection, model=model) as view:
-        view.require_whole()
+        view.require_complete()
         signers = {claim.deployment.target: claim.key_id for claim in view.claims(model, keys)}
         entries = [*_rollouts(view, model, signers), *_deployments(view, model, signers)]
         if not entries:
@@ -49,7 +49,7 @@ async def history(config: Config, model: str) -> list[Entry]:
 
 
 def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    newest = sightings(view, model)
+    newest = unverified_by_target(view, model)
     for target, seen in newest.items():
         d = seen.deployment
         if d.is_step:
@@ -61,8 +61,8 @@ def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[En
         if d.action != SERVE:
             state = "removed" if d.action == REMOVE else "withdrawn"
             yield entry(state, d.sequence, d.issued_at, None, None, 0)
-        rivals = [newest[t] for t in {ALL, target} if t in newest]
-        standing = "current" if winner(rivals, (ALL, target)) is seen else "outranked"
+        candidates = [newest[t] for t in {ALL, target} if t in newest]
+        standing = "current" if winner(candidates, (ALL, target)) is seen else "outranked"
         for age, past in enumerate(d.releases()):
             state = "earlier" if age else "pinned" if d.pin else standing
             when, what = (past.sequence, past.issued_at), (past.version, past.release)
@@ -71,7 +71,7 @@ def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[En
 
 
 def _rollouts(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    for target, steps in Steps.by_target(sightings(view, model)).items():
+    for target, steps in Steps.by_target(unverified_by_target(view, model)).items():
         if d := next(iter((steps.back or steps.forward).values()), None):
             halt = steps.halt()
             version, release = (halt.version, halt.release) if halt else (d.version, d.release)

@@ -1,4 +1,4 @@
-"""Clearing the blobs that nothing reaches."""
+"""Clearing the blobs that no deployment, lease or device refers to."""
 
 import asyncio
 import time
@@ -57,8 +57,8 @@ class _Pruner:
 
     async def run(self, dry_run: bool) -> list[Pruned]:
         connection, everything = self._connection, self._topics.blob("+", "+")
-        self._view.whole &= await connection.listing([self._topics.pending("+", "+")], _QUIET_S)
-        self._view.require_whole()
+        self._view.complete &= await connection.listing([self._topics.pending("+", "+")], _QUIET_S)
+        self._view.require_complete()
         if connection.config.devices or connection.config.models:
             raise Rejected(
                 Code.INCOMPLETE_LISTING,
@@ -66,10 +66,10 @@ class _Pruner:
                 "this broker gives none",
             )
         # A short listing of blobs is safe: it only leaves some for the next time.
-        whole = await connection.listing([everything], _QUIET_S)
+        complete = await connection.listing([everything], _QUIET_S)
         connection.session.unsubscribe([everything])
         results = [await self._prune(model, dry_run) for model in sorted(self._sizes)]
-        if not whole:
+        if not complete:
             results.append(Pruned("*", 0, 0, 0, "the broker listed only some blobs: prune again"))
         return results
 
@@ -112,7 +112,7 @@ class _Pruner:
         kept: set[str] = set()
         # What a device serves may have come from a mirror, or be long gone from the broker.
         for release in wanted | (reported & self._sizes[model].keys()):
-            async with self._connection.patience():
+            async with self._connection.deadline():
                 kept |= await reachable(self._connection, model, release)
         return kept
 

@@ -16,7 +16,7 @@ from modeldrop.transport.mqtt.session import Session
 
 Handler = Callable[[Address, Message], None]
 
-PATIENCE_S = 60.0
+STEP_TIMEOUT_S = 60.0
 """How long the broker may take over one small step, a reconnection included."""
 _EXACT_AT_ONCE = 32
 _QUEUE_ON_311 = 1000  # Mosquitto drops what exceeds its queue, and tells nobody
@@ -28,10 +28,12 @@ class Connection:
     def __init__(self, config: Config, broker: str, session: str | None = None) -> None:
         self.config, self.topics = config, Topics(config.prefix)
         self.name = secrets.token_hex(6)
-        lasting = session and f"{session}-{digest_of(config.prefix.encode())[:8]}"
-        client_id = f"modeldrop-{lasting or self.name}"
-        identity = ClientOptions(Endpoint.parse(broker), client_id, persistent=bool(session))
-        self.session = Session(config, identity, self._arrived, max_payload_bytes=MAX_PACKET_BYTES)
+        persistent_name = session and f"{session}-{digest_of(config.prefix.encode())[:8]}"
+        client_id = f"modeldrop-{persistent_name or self.name}"
+        options = ClientOptions(Endpoint.parse(broker), client_id, persistent=bool(session))
+        self.session = Session(
+            config, options, self._on_message, max_payload_bytes=MAX_PACKET_BYTES
+        )
         self.blobs = Blobs(self.session, self.topics, patience_s=2.0)
         self._handlers: list[Handler] = []
         self._retained = 0
@@ -46,9 +48,9 @@ class Connection:
             self._handlers.remove(handler)
 
     @contextlib.asynccontextmanager
-    async def patience(self) -> AsyncIterator[None]:
+    async def deadline(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(STEP_TIMEOUT_S):
                 yield
         except TimeoutError:
             why = self.session.error or f"{self.session.identity.endpoint} does not answer"
@@ -56,7 +58,7 @@ class Connection:
 
     async def subscribe(self, filters: Sequence[str], qos: int = 1) -> None:
         self.session.subscribe(filters, qos)
-        async with self.patience():
+        async with self.deadline():
             await self.session.settled()
         if denied := self.session.denied.intersection(filters):
             self.session.unsubscribe(filters)
@@ -89,7 +91,7 @@ class Connection:
         """A broker or a network that has merely stalled answers this only after what it held."""
         began = asyncio.get_running_loop().time()
         self.session.unsubscribe([self.topics.desired(ALL, "-")])
-        async with self.patience():
+        async with self.deadline():
             await self.session.settled()
         self._round_trip_s = self._round_trip_s or asyncio.get_running_loop().time() - began
 
@@ -106,10 +108,10 @@ class Connection:
 
     async def retain(self, topic: str, payload: bytes, props: bytes = b"") -> None:
         """An empty payload clears the topic."""
-        async with self.patience():
+        async with self.deadline():
             await self.session.send(topic, payload, retain=True, props=props)
 
-    def _arrived(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         self._retained += message.retain
         if message.payload != PROBE_PAYLOAD and (address := self.topics.parse(message.topic)):
             if address.kind == "blobs":

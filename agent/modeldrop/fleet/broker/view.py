@@ -18,7 +18,7 @@ from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connection import Link
 
 MAX_REPORT_BYTES = 256 * 1024
-_MISSED_BEATS = 3
+_MISSED_HEALTH_MESSAGES = 3
 _CUT_SHORT = (
     "the broker may have cut its listing short: use MQTT 5, name `devices` and `models` in the "
     "config, or split a fleet of more than 65,000 between prefixes"
@@ -67,7 +67,7 @@ class Device:
         if self.status.state != "online":
             return self.status.state if self.status.state in ("stopped", "offline") else "unknown"
         age_s = time.time() - self.last_seen if self.last_seen else 0
-        fresh = self.health and age_s <= _MISSED_BEATS * self.health.interval_s + 5
+        fresh = self.health and age_s <= _MISSED_HEALTH_MESSAGES * self.health.interval_s + 5
         return "online" if fresh else "silent"
 
     @property
@@ -78,7 +78,9 @@ class Device:
     def drift(self) -> list[str]:
         """The models of which it does not serve what is wanted."""
         served = {name: m.serving.release for name, m in self.models.items() if m.serving}
-        return [name for name, wish in self.wanted.items() if served.get(name) != wish.release]
+        return [
+            name for name, desired in self.wanted.items() if served.get(name) != desired.release
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -88,7 +90,7 @@ class Device:
             "status": self.status.model_dump(mode="json") if self.status else None,
             "health": self.health.model_dump(mode="json") if self.health else None,
             "models": {name: m.model_dump(mode="json") for name, m in sorted(self.models.items())},
-            "wanted": {name: asdict(wish) for name, wish in self.wanted.items()},
+            "wanted": {name: asdict(desired) for name, desired in self.wanted.items()},
             "drift": self.drift,
             "unreadable": self.unreadable,
         }
@@ -110,13 +112,13 @@ class View:
         self.devices: dict[str, Device] = {}
         self.desired: dict[str, dict[str, bytes]] = {}
         """Envelopes, by model and then by target."""
-        self.whole = True
+        self.complete = True
         """False if the broker may have cut the listing short."""
         self.on_event: Callable[[Event], None] = lambda event: None
         self._changed = asyncio.Event()
         self._listed_on: Link | None = None
         self._verified: dict[tuple[str, str], tuple[TrustedKeys, Claim | None]] = {}
-        self._sighted: dict[tuple[str, str], UnverifiedDeployment | None] = {}
+        self._peeked: dict[tuple[str, str], UnverifiedDeployment | None] = {}
 
     @property
     def problem(self) -> str | None:
@@ -124,21 +126,21 @@ class View:
         session = self.connection.session
         if not self.is_current():
             return f"the connection to {session.identity.endpoint} is lost, so this is out of date"
-        return None if self.whole else _CUT_SHORT
+        return None if self.complete else _CUT_SHORT
 
     async def catch_up(self) -> None:
-        """List the fleet, unless this connection has. A lost one misses topics being cleared."""
+        """List the fleet again after each reconnection: topics may have been cleared meanwhile."""
         connection, config = self.connection, self.connection.config
         while not self.is_current():
             if self._listed_on:
-                async with connection.patience():
+                async with connection.deadline():
                     await connection.session.settled()
                 # Let the listing that the reconnection has brought about come to its end.
                 await connection.listing([], self._quiet_s)
-            for known in (self.devices, self.desired, self._verified, self._sighted):
+            for known in (self.devices, self.desired, self._verified, self._peeked):
                 known.clear()
             link = connection.session.link
-            self.whole = await connection.listing(self.filters, self._quiet_s)
+            self.complete = await connection.listing(self.filters, self._quiet_s)
             if config.devices or config.models:
                 devices = [self._device] if self._device else list(config.devices)
                 await _read_listed(self, devices, self._model)
@@ -167,23 +169,23 @@ class View:
     def unverified(self, model: str | None = None) -> Iterator[UnverifiedDeployment]:
         for name in self.desired if model is None else [model]:
             for target, envelope in self.desired.get(name, {}).items():
-                if (name, target) not in self._sighted:
-                    self._sighted[name, target] = _sight(envelope, target, name)
-                if seen := self._sighted[name, target]:
+                if (name, target) not in self._peeked:
+                    self._peeked[name, target] = _peek(envelope, target, name)
+                if seen := self._peeked[name, target]:
                     yield seen
 
-    def require_whole(self) -> None:
-        if not self.whole:
+    def require_complete(self) -> None:
+        if not self.complete:
             raise Unavailable(Code.INCOMPLETE_LISTING, _CUT_SHORT)
 
-    async def rest(self, began: float, ends: float) -> None:
-        """Wait for news after judging the fleet from `began` on, but not beyond `ends`."""
-        # A large fleet is judged less often, so that judging never takes most of our time.
+    async def wait_for_change(self, began: float, ends: float) -> None:
+        """Wait for a change, until `ends` at most. The caller began its last pass at `began`."""
+        # Pause in proportion to that pass, so that a large fleet does not use all our CPU.
         await asyncio.sleep(min(1.0, 4 * (time.monotonic() - began)))
         await self.changed(min(1.0, max(0.0, ends - time.monotonic())))
 
     async def changed(self, timeout_s: float) -> None:
-        """Wait for news, or for the time to pass."""
+        """Wait until the view changes or the timeout passes."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
@@ -195,20 +197,20 @@ class View:
         if address.kind == "desired" and is_name(address.model):
             by_target = self.desired.setdefault(address.model, {})
             by_target.pop(address.target, None)
-            for known in (self._verified, self._sighted):
+            for known in (self._verified, self._peeked):
                 known.pop((address.model, address.target), None)
             if message.payload:
                 by_target[address.target] = message.payload
         elif address.kind == "events":
             with contextlib.suppress(Rejected):
                 event = Event.decode(message.payload[:MAX_REPORT_BYTES])
-                # The topic, which an ACL guards, says who speaks.
+                # Take the device's name from the topic, which the ACL guards, not the payload.
                 self.on_event(event.model_copy(update={"device": address.device}))
         elif address.kind in ("status", "health", "models") and is_name(address.device):
-            self._absorb_report(address, message)
+            self._on_report(address, message)
         self._changed.set()
 
-    def _absorb_report(self, address: Address, message: Message) -> None:
+    def _on_report(self, address: Address, message: Message) -> None:
         device = self.devices.setdefault(address.device, Device(address.device))
         payload, part = message.payload, f"{address.kind}/{address.model}".rstrip("/")
         device.unreadable.pop(part, None)
@@ -233,7 +235,7 @@ class View:
             del self.devices[device.name]
 
 
-def _sight(envelope: bytes, target: str, model: str) -> UnverifiedDeployment | None:
+def _peek(envelope: bytes, target: str, model: str) -> UnverifiedDeployment | None:
     with contextlib.suppress(Rejected):
         deployment = peek(envelope)
         if (deployment.target, deployment.model) == (target, model):
@@ -281,4 +283,4 @@ async def _read_listed(view: View, devices: list[str], model: str | None) -> Non
         [topics.model(device, name) for device in devices for name in models]
         + [topics.desired(target, name) for target in targets for name in models]
     )
-    view.whole |= bool(connection.config.devices and connection.config.models)
+    view.complete |= bool(connection.config.devices and connection.config.models)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.status import Health, ModelHealth, ModelStatus
 from modeldrop.protocol.text import printable
@@ -90,14 +90,14 @@ def details(device: Device, latencies: Latencies) -> dict[str, Any]:
     }
 
 
-def tamed(value: Any) -> Any:
+def sanitized(value: Any) -> Any:
     """Text of a bounded length, with nothing that could reorder or hide its neighbours."""
     if isinstance(value, str):
         cut = value if len(value) <= _MAX_TEXT_CHARS else f"{value[:_MAX_TEXT_CHARS]}…"
         return printable(cut)
     if isinstance(value, dict):
-        return {tamed(key): tamed(item) for key, item in value.items()}
-    return [tamed(item) for item in value] if isinstance(value, list | tuple) else value
+        return {sanitized(key): sanitized(item) for key, item in value.items()}
+    return [sanitized(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _row(device: Device) -> dict[str, Any]:
@@ -115,15 +115,15 @@ def _row(device: Device) -> dict[str, Any]:
 
 
 def _model(device: Device, name: str) -> dict[str, Any]:
-    report, wish = device.models.get(name) or ModelStatus(), device.wanted.get(name)
+    report, desired = device.models.get(name) or ModelStatus(), device.wanted.get(name)
     load = (device.health and device.health.models.get(name)) or ModelHealth()
     plan = {"version", "runtime", "variant", "threads", "workers"}
     return {
         "name": name,
         "serving": report.serving.model_dump(include=plan) if report.serving else None,
         "update": report.update.model_dump() if report.update else None,
-        "wanted": (wish.version or "removal") if wish and name in device.drift else None,
-        "pinned": bool(wish and wish.pin),
+        "wanted": (desired.version or "removal") if desired and name in device.drift else None,
+        "pinned": bool(desired and desired.pin),
         **load.model_dump(include={"jobs", "errors", "queue", "p50_ms", "p99_ms"}),
     }
 

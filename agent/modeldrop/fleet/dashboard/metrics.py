@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

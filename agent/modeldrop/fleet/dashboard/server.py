@@ -12,8 +12,8 @@ from socketserver import TCPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from modeldrop.fleet.broker.snapshot import Snapshot
 from modeldrop.fleet.dashboard import content, metrics
+from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.errors import Code, Rejected
 
 _FILES = {
@@ -73,7 +73,7 @@ class Dashboard(ThreadingHTTPServer):
             url, name = urlsplit(target), urlsplit(f"//{host}").hostname or ""
         except ValueError:
             return _plain(HTTPStatus.BAD_REQUEST, "that is not a URL")
-        # Any site can point a name of its own at this address, and then read it as its own.
+        # Against DNS rebinding: any site could point its own name here, and read the page.
         if name not in self._names and not _is_address(name):
             return _plain(HTTPStatus.MISDIRECTED_REQUEST, "allow this host name with --allow-host")
         fleet, query = self.fleet, {key: some[-1] for key, some in parse_qs(url.query).items()}
@@ -124,4 +124,4 @@ def _plain(status: HTTPStatus, text: str) -> Answer:
 
 
 def _json(value: object) -> Answer:
-    return HTTPStatus.OK, "application/json", json.dumps(content.tamed(value)).encode()
+    return HTTPStatus.OK, "application/json", json.dumps(content.sanitized(value)).encode()

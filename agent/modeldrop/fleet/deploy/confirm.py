@@ -1,4 +1,4 @@
-"""Whether the devices that a deployment addresses have obeyed it."""
+"""Waiting until the devices that a deployment addresses have applied or refused it."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal, Self
 
 from modeldrop.fleet.broker.view import Device, View
@@ -20,6 +21,31 @@ Until = Literal["serving", "active"]
 Repair = Callable[[], Awaitable[None]]
 
 
+class DeviceState(StrEnum):
+    """Where a device stands with one deployment. The values are public."""
+
+    DONE = "done"
+    FAILED = "failed"
+    PINNED = "pinned"
+    OUTRANKED = "outranked"
+    """It follows a newer deployment."""
+    WAITING = "waiting"
+    OFFLINE = "offline"
+
+    # Only in rollouts
+    QUEUED = "queued"
+    SKIPPED = "skipped"
+    """It does not trust the key."""
+    BLOCKED = "blocked"
+    """A halt could not restore what it serves."""
+    ROLLED_BACK = "rolled_back"
+    UNTOUCHED = "untouched"
+    """The rollout halted before its wave."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)  # as callers who print an outcome expect
+
+
 @dataclass(frozen=True)
 class DeviceOutcome:
     """`state` is `done`, `failed`, `pinned`, `outranked`, `waiting` or `offline`.
@@ -28,7 +54,7 @@ class DeviceOutcome:
     """
 
     device: str
-    state: str
+    state: DeviceState
     phase: str | None = None
     code: str | None = None
     detail: str | None = None
@@ -85,43 +111,52 @@ def check_timeout(seconds: float) -> None:
         raise Rejected(Code.BAD_INPUT, f"a timeout is 0 seconds or more, not {seconds}")
 
 
-def judge(
+def device_outcome(
     device: Device, deployment: Deployment, key_id: str | None, until: Until
 ) -> DeviceOutcome:
     """Where one device stands with one deployment."""
     report, name = device.models.get(deployment.model) or ModelStatus(), device.name
     update, serving = report.update, report.serving
-    pending = "waiting" if device.state == "online" else "offline"
+    pending = DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
     if report.seen.get(deployment.target, -1) < deployment.sequence:
-        if pending == "waiting" and key_id and device.status and key_id not in device.status.keys:
+        if (
+            pending == DeviceState.WAITING
+            and key_id
+            and device.status
+            and key_id not in device.status.keys
+        ):
             why = f"it does not trust key {key_id}"
-            return DeviceOutcome(name, "failed", None, Code.UNTRUSTED_KEY, why)
+            return DeviceOutcome(name, DeviceState.FAILED, None, Code.UNTRUSTED_KEY, why)
         return DeviceOutcome(name, pending)
     if deployment.action == WITHDRAW:
-        return DeviceOutcome(name, "done", update.phase if update else None)
+        return DeviceOutcome(name, DeviceState.DONE, update.phase if update else None)
     if update is None:
         return DeviceOutcome(name, pending)
-    same_wish = update.release == deployment.release
-    if update.sequence != deployment.sequence and not same_wish:
+    same_release = update.release == deployment.release
+    if update.sequence != deployment.sequence and not same_release:
         what = f"version {update.version}" if update.version else "a removal"
-        state, how = ("pinned", "is pinned to") if update.pin else ("outranked", "has moved on to")
+        state, how = (
+            (DeviceState.PINNED, "is pinned to")
+            if update.pin
+            else (DeviceState.OUTRANKED, "has moved on to")
+        )
         return DeviceOutcome(name, state, detail=f"{update.target} {how} {what}")
     state, detail = pending, update.detail
     if update.phase in REFUSED:
-        state = "failed"
+        state = DeviceState.FAILED
     elif deployment.action == REMOVE:
-        state = "done" if update.phase == Phase.REMOVED and not serving else pending
+        state = DeviceState.DONE if update.phase == Phase.REMOVED and not serving else pending
     elif serving and serving.release == deployment.release and not update.code:
         enough = (Phase.ACTIVE,) if until == "active" else (Phase.PROBATION, Phase.ACTIVE)
         if update.phase in enough:
-            state = "done"
+            state = DeviceState.DONE
             detail = f"{serving.runtime}, {serving.threads} thread(s), {serving.workers} worker(s)"
             for variant, why in serving.tuning.dropped.items() if serving.tuning else ():
                 detail += f"; {variant} is out: {why}"
     return DeviceOutcome(name, state, update.phase, update.code, detail)
 
 
-def among(devices: Iterable[DeviceOutcome], *states: str) -> list[DeviceOutcome]:
+def in_states(devices: Iterable[DeviceOutcome], *states: DeviceState) -> list[DeviceOutcome]:
     return [device for device in devices if device.state in states]
 
 
@@ -130,25 +165,25 @@ def misses_a_blob(devices: Iterable[DeviceOutcome]) -> bool:
 
 
 class ProgressReporter:
-    """Turns devices' standings into a notice for each change."""
+    """Turns devices' outcomes into a notice for each change."""
 
     def __init__(self, view: View, model: str, notify: Notify) -> None:
         self._view, self._model, self._notify = view, model, notify
-        self._told: dict[str, tuple[DeviceOutcome, Progress | None]] = {}
-        self._counts = Counter[str]()
+        self._reported: dict[str, tuple[DeviceOutcome, Progress | None]] = {}
+        self._counts = Counter[DeviceState]()
 
-    def tell(self, devices: Sequence[DeviceOutcome]) -> None:
+    def report(self, devices: Sequence[DeviceOutcome]) -> None:
         if (counts := Counter(device.state for device in devices)) != self._counts:
             self._counts = counts
             text = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
-            self._notify(Notice("fleet", text, done=counts["done"], total=len(devices)))
+            self._notify(Notice("fleet", text, done=counts[DeviceState.DONE], total=len(devices)))
         for outcome in devices:
             report = self._view.devices[outcome.device].models.get(self._model)
             update = report.update if report and outcome.phase else None
             progress = update.progress if update else None
-            if self._told.get(outcome.device) != (outcome, progress):
-                self._told[outcome.device] = outcome, progress
-                stage = outcome.phase if outcome.state != "offline" else None
+            if self._reported.get(outcome.device) != (outcome, progress):
+                self._reported[outcome.device] = outcome, progress
+                stage = outcome.phase if outcome.state != DeviceState.OFFLINE else None
                 text = ": ".join(
                     filter(None, [stage or outcome.state, outcome.code, outcome.detail])
                 )
@@ -171,12 +206,12 @@ class Confirmation:
         left_out: Mapping[str, DeviceOutcome] | None = None,
     ) -> None:
         self._view, self._deployment, self._key_id = view, deployment, key_id
-        self._teller, self._left_out = (
+        self._reporter, self._left_out = (
             ProgressReporter(view, deployment.model, notify),
             left_out or {},
         )
         self._refusals: dict[tuple[str, str | None], Event] = {}
-        view.on_event = self._heard
+        view.on_event = self._on_event
 
     async def wait(
         self, envelope: bytes, waiting: Waiting, repair: Repair | None = None
@@ -191,27 +226,34 @@ class Confirmation:
                     await self._view.catch_up()
             began = time.monotonic()
             devices = tuple(
-                self._judge(device, digest, waiting.until)
+                self._device_outcome(device, digest, waiting.until)
                 for device in self._view.addressed(self._deployment.target)
                 if device.name not in self._left_out
             )
-            self._teller.tell(devices)
+            self._reporter.report(devices)
             if outcome := self._conclude(devices, waiting, out_of_time=began > ends):
                 return outcome
             if repair and misses_a_blob(devices):
                 await repair()
                 repair = None
-            await self._view.rest(began, ends)
+            await self._view.wait_for_change(began, ends)
 
     def _conclude(
         self, devices: tuple[DeviceOutcome, ...], waiting: Waiting, out_of_time: bool
     ) -> Outcome | None:
-        busy, pinned = among(devices, "waiting"), among(devices, "pinned")
+        busy, pinned = (
+            in_states(devices, DeviceState.WAITING),
+            in_states(devices, DeviceState.PINNED),
+        )
         if busy and not out_of_time:
             return None
-        done, enough = len(among(devices, "done")), waiting.min_devices
-        hopeless = done < enough and not among(devices, "waiting", "offline")
-        if refused := among(devices, "failed", "outranked") or (pinned if hopeless else []):
+        done, enough = len(in_states(devices, DeviceState.DONE)), waiting.min_devices
+        unreachable = done < enough and not in_states(
+            devices, DeviceState.WAITING, DeviceState.OFFLINE
+        )
+        if refused := in_states(devices, DeviceState.FAILED, DeviceState.OUTRANKED) or (
+            pinned if unreachable else []
+        ):
             first = refused[0]
             raise DeploymentError(
                 first.code or Code.CONFLICT,
@@ -220,7 +262,7 @@ class Confirmation:
                 self._outcome("failed", devices),
             )
         if done >= enough and not busy and self._view.is_current():
-            self._view.require_whole()
+            self._view.require_complete()
             return self._outcome("done", devices)
         if not out_of_time:
             return None
@@ -237,12 +279,14 @@ class Confirmation:
             self._outcome("unconfirmed", devices),
         )
 
-    def _judge(self, device: Device, envelope: str, until: Until) -> DeviceOutcome:
+    def _device_outcome(self, device: Device, envelope: str, until: Until) -> DeviceOutcome:
         if refusal := self._refusals.get((device.name, envelope)):
-            return DeviceOutcome(device.name, "failed", None, refusal.code, refusal.detail)
-        return judge(device, self._deployment, self._key_id, until)
+            return DeviceOutcome(
+                device.name, DeviceState.FAILED, None, refusal.code, refusal.detail
+            )
+        return device_outcome(device, self._deployment, self._key_id, until)
 
-    def _heard(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if event.event == "refused" and event.model == self._deployment.model:
             self._refusals[event.device, event.envelope] = event
 

@@ -1,4 +1,4 @@
-"""An operator at work on one model of one target."""
+"""What every deploying command works with: the fleet's view, a key, a target and a model."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -12,12 +12,12 @@ from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import SERVE, Claim, newest_by_target
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.topics import ALL, check_name
+from modeldrop.protocol.topics import check_name, check_target
 
 
 @dataclass(frozen=True)
 class DeployContext:
-    """Make one with `desk`."""
+    """Make one with `open_context`."""
 
     view: View
     signer: Signer
@@ -29,12 +29,12 @@ class DeployContext:
         """The model's verified deployments, by target."""
         return newest_by_target(self.view.claims(self.model, self.signer.trusted))
 
-    def lineage(self) -> DeploymentBuilder:
+    def builder(self) -> DeploymentBuilder:
         return DeploymentBuilder.read(self.view, self.signer, self.target, self.model)
 
     def wanted(self) -> Claim:
         """The deployment that gives the target a release. Raises if there is none."""
-        current = self.lineage().current
+        current = self.builder().current
         if current is None or current.deployment.action != SERVE:
             others = len(self.view.desired.get(self.model, ())) > len(self.claims())
             hint = " that this key signed (name other keys with --trust)" if others else ""
@@ -50,17 +50,8 @@ def rollback_command(model: str, target: str) -> str:
     return f"modeldrop rollback {model} " + (f"--{kind[:-1]} {name}" if name else "--all")
 
 
-def check_target(target: str) -> str:
-    kind, _, name = target.partition("/")
-    if target != ALL and kind not in ("groups", "devices"):
-        raise Rejected(Code.BAD_INPUT, f"{target!r} is not a target: all, groups/G or devices/D")
-    if target != ALL:
-        check_name(name, kind.removesuffix("s"))
-    return target
-
-
 @contextlib.asynccontextmanager
-async def desk(
+async def open_context(
     config: Config, signer: Signer, target: str, model: str, notify: Notify, *, wide: bool = False
 ) -> AsyncIterator[DeployContext]:
     """With `wide`, the view has every device even if the target is only one."""

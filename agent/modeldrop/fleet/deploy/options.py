@@ -68,7 +68,7 @@ def read_options(
     if isinstance(given, str):
         raise Rejected(Code.BAD_INPUT, f"samples is a list: [{given!r}]")
     samples = (s if isinstance(s, tuple) else (s, None) for s in given)
-    contents = ReleaseInputs(
+    inputs = ReleaseInputs(
         [Path(path) for path in models],
         options.get("version"),
         optional_path(options.get("labels")),
@@ -95,7 +95,7 @@ def read_options(
     )
     if bool(mirror) != bool(options.get("mirror_dir")):
         raise Rejected(Code.BAD_INPUT, "--mirror and --mirror-dir go together")
-    return contents, DeploymentOptions(
+    return inputs, DeploymentOptions(
         gates,
         pin,
         options.get("allow_interface_change", False),

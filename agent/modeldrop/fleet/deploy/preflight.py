@@ -1,6 +1,5 @@
-"""Getting a release ready to deploy: packed, checked against the fleet, and within its reach."""
+"""Building a release and checking it against the fleet, before anything is published."""
 
-import asyncio
 import contextlib
 import re
 import tempfile
@@ -8,8 +7,6 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from modeldrop.fleet.deploy import publish
-from modeldrop.fleet.deploy.confirm import Repair
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
@@ -19,8 +16,8 @@ from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.signing import sign
 
 
-def default_name(contents: ReleaseInputs) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", contents.models[0].stem).strip("._-")[:64]
+def default_name(inputs: ReleaseInputs) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", inputs.models[0].stem).strip("._-")[:64]
 
 
 def check_name_is_meant(ctx: DeployContext) -> None:
@@ -38,66 +35,36 @@ def check_name_is_meant(ctx: DeployContext) -> None:
 
 
 @contextlib.asynccontextmanager
-async def packed_for(
-    ctx: DeployContext, contents: ReleaseInputs, terms: DeploymentOptions
+async def checked_release(
+    ctx: DeployContext, inputs: ReleaseInputs, deploy_options: DeploymentOptions
 ) -> AsyncIterator[BuiltRelease]:
     """Whatever would stop the release is raised here, before anything is published."""
     reported = (d.status.platform() for d in ctx.view.addressed(ctx.target) if d.status)
     platforms = list({p.encode(): p for p in reported if p}.values())
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
-        packed = await pack(contents, ctx.model, platforms, Path(scratch), ctx.notify)
-        if packed.interface and not terms.allow_interface_change:
-            check_interface(ctx, packed.interface)
-        sign(deployment_of(ctx, packed, terms), ctx.signer.private)
-        yield packed
+        built = await pack(inputs, ctx.model, platforms, Path(scratch), ctx.notify)
+        if built.interface and not deploy_options.allow_interface_change:
+            check_interface(ctx, built.interface)
+        sign(deployment_of(ctx, built, deploy_options), ctx.signer.private)
+        yield built
 
 
-@contextlib.asynccontextmanager
-async def uploaded(
-    ctx: DeployContext,
-    packed: BuiltRelease,
-    terms: DeploymentOptions,
-    *,
-    sent_before: bool = False,
-) -> AsyncIterator[Repair | None]:
-    """Put the release on the broker under a lease, or in the mirror's folder."""
-    connection, model = ctx.view.connection, ctx.model
-    if terms.mirror_dir:
-        await asyncio.to_thread(publish.fill_mirror, packed, terms.mirror_dir)
-        ctx.note(f"devices fetch it once the files in {terms.mirror_dir} are at {terms.mirror}/")
-        yield None
-        return
-    blobs = packed.chunks.blobs
-
-    async def repair() -> None:
-        ctx.note("a device misses a blob, so the whole release is uploaded")
-        await publish.upload(connection, model, packed, list(blobs), ctx.notify)
-
-    async with publish.leased(connection, ctx.signer, model, packed.digest):
-        if not sent_before:
-            earlier = [past.release for past in ctx.lineage().releases() if not past.mirror]
-            # Pushing a release again is how one repairs it, so then nothing is taken on trust.
-            donors = [] if packed.digest in earlier else earlier[:1]
-            there = await publish.already_there(connection, model, donors)
-            fresh = [digest for digest in blobs if digest not in there]
-            await publish.upload(connection, model, packed, fresh, ctx.notify)
-        yield repair
-
-
-def deployment_of(ctx: DeployContext, packed: BuiltRelease, terms: DeploymentOptions) -> Deployment:
+def deployment_of(
+    ctx: DeployContext, built: BuiltRelease, deploy_options: DeploymentOptions
+) -> Deployment:
     """Make it after the upload, during which another push may have come and gone."""
-    lineage, version = ctx.lineage(), packed.release.version
-    return lineage.deployment(
-        release=packed.digest,
+    builder, version = ctx.builder(), built.release.version
+    return builder.deployment(
+        release=built.digest,
         version=version,
-        versions=lineage.with_version(version, packed.content),
-        history=lineage.history(packed.digest),
-        gates=terms.gates,
-        allow_interface_change=terms.allow_interface_change,
-        pin=terms.pin,
-        annotations=dict(terms.annotations),
-        mirror=terms.mirror,
-        spread_s=terms.spread_s,
+        versions=builder.with_version(version, built.content),
+        history=builder.history(built.digest),
+        gates=deploy_options.gates,
+        allow_interface_change=deploy_options.allow_interface_change,
+        pin=deploy_options.pin,
+        annotations=dict(deploy_options.annotations),
+        mirror=deploy_options.mirror,
+        spread_s=deploy_options.spread_s,
     )
 
 
@@ -108,7 +75,7 @@ def check_interface(
 
     Devices that serve the release `but` already are not asked.
     """
-    since = ctx.lineage().interface_since
+    since = ctx.builder().interface_since
     reports = (device.models.get(ctx.model) for device in ctx.view.addressed(ctx.target))
     changes = [
         interface_change(report.serving.model_dump(), interface)

@@ -9,8 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from pathlib import Path
 from typing import TypeVar
 
-from modeldrop.fleet.broker.connection import PATIENCE_S, Connection
+from modeldrop.fleet.broker.connection import STEP_TIMEOUT_S, Connection
 from modeldrop.fleet.broker.view import View
+from modeldrop.fleet.deploy.confirm import Repair
+from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.build import BuiltRelease
@@ -24,7 +27,7 @@ T = TypeVar("T")
 
 LEASE_S = 3600
 _UPLOADS_AT_ONCE = 8
-_READ_BACK_S = PATIENCE_S / 6
+_READ_BACK_S = STEP_TIMEOUT_S / 6
 
 
 @contextlib.asynccontextmanager
@@ -71,7 +74,7 @@ async def already_there(connection: Connection, model: str, releases: Iterable[s
     known: set[str] = set()
     for release in releases:
         with contextlib.suppress(ModeldropError):
-            async with connection.patience():
+            async with connection.deadline():
                 known |= await reachable(connection, model, release)
     return known
 
@@ -80,11 +83,11 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_o
     """The first failure stops the rest."""
     waiting = iter(items)
 
-    async def ctx() -> None:
+    async def drain() -> None:
         for item in waiting:
             await act(item)
 
-    workers = [asyncio.create_task(ctx()) for _ in range(at_once)]
+    workers = [asyncio.create_task(drain()) for _ in range(at_once)]
     try:
         await asyncio.gather(*workers)
     finally:
@@ -95,17 +98,17 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_o
 async def upload(
     connection: Connection,
     model: str,
-    packed: BuiltRelease,
+    built: BuiltRelease,
     digests: Collection[str],
     notify: Notify,
 ) -> int:
     """Return how many bytes were sent."""
-    blobs = packed.chunks.blobs
+    blobs = built.chunks.blobs
     total, done = sum(blobs[digest].size for digest in digests), 0
 
     async def send(digest: str) -> None:
         nonlocal done
-        data = packed.chunks.read(digest)
+        data = built.chunks.read(digest)
         await connection.retain(connection.topics.blob(model, digest), data)
         done += len(data)
         notify(Notice("upload", "uploading", done=done, total=total))
@@ -116,7 +119,7 @@ async def upload(
     # On MQTT 3.1.1 a broker acknowledges what its ACL or its size limit makes it drop.
     largest = max(digests, key=lambda digest: blobs[digest].size)
     try:
-        async with connection.patience():
+        async with connection.deadline():
             await connection.blobs.read(model, [largest])
     except Unavailable as error:
         if error.code != Code.BLOB_MISSING:
@@ -130,9 +133,9 @@ async def upload(
     return total
 
 
-def fill_mirror(packed: BuiltRelease, folder: Path) -> None:
+def fill_mirror(built: BuiltRelease, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for digest, source in packed.chunks.whole.items():
+    for digest, source in built.chunks.whole.items():
         draft = folder / f".{digest}"
         if isinstance(source, bytes):
             draft.write_bytes(source)
@@ -146,20 +149,53 @@ def fill_mirror(packed: BuiltRelease, folder: Path) -> None:
         draft.replace(folder / digest)
 
 
+@contextlib.asynccontextmanager
+async def release_uploaded(
+    ctx: DeployContext,
+    built: BuiltRelease,
+    deploy_options: DeploymentOptions,
+    *,
+    sent_before: bool = False,
+) -> AsyncIterator[Repair | None]:
+    """Put the release on the broker under a lease, or in the mirror's folder."""
+    connection, model = ctx.view.connection, ctx.model
+    if deploy_options.mirror_dir:
+        await asyncio.to_thread(fill_mirror, built, deploy_options.mirror_dir)
+        folder, url = deploy_options.mirror_dir, deploy_options.mirror
+        ctx.note(f"devices fetch it once the files in {folder} are at {url}/")
+        yield None
+        return
+    blobs = built.chunks.blobs
+
+    async def repair() -> None:
+        ctx.note("a device misses a blob, so the whole release is uploaded")
+        await upload(connection, model, built, list(blobs), ctx.notify)
+
+    async with leased(connection, ctx.signer, model, built.digest):
+        if not sent_before:
+            earlier = [past.release for past in ctx.builder().releases() if not past.mirror]
+            # Pushing a release again is how one repairs it, so then every blob is uploaded.
+            seed_releases = [] if built.digest in earlier else earlier[:1]
+            there = await already_there(connection, model, seed_releases)
+            fresh = [digest for digest in blobs if digest not in there]
+            await upload(connection, model, built, fresh, ctx.notify)
+        yield repair
+
+
 async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     """Sign and retain a deployment, wait until the broker shows it, and return its envelope."""
     target, model, envelope = deployment.target, deployment.model, sign(deployment, signer.private)
     own = verify(envelope, target=target, model=model, keys=signer.trusted)
     topic = view.connection.topics.desired(target, model)
-    ends, outrun = 0.0, envelope
+    ends, overwritten = 0.0, envelope
     while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
         with contextlib.suppress(Rejected):
             other = verify(shown, target=target, model=model, keys=signer.trusted)
             if other.order_key > own.order_key:
                 break
-        if shown != outrun:
-            # Again if an older push beside ours wrote last, which would mislead a late device.
-            outrun = shown
+        if shown != overwritten:
+            # Publish again if a concurrent, older push overwrote ours: late devices would get it.
+            overwritten = shown
             await view.connection.retain(topic, envelope)
             ends = ends or time.monotonic() + _READ_BACK_S
             continue

@@ -1,4 +1,4 @@
-"""An operator's key, and whose deployments they build on."""
+"""An operator's signing key, and the keys whose deployments a new one may inherit from."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -58,7 +58,7 @@ def _save(folder: Path, address: Address, message: Message) -> dict[str, Any] | 
     except FileExistsError:
         return None
     row = {"file": name, "device": address.device, "model": address.model, "time": time.time()}
-    row |= _verdict(message.user or {})
+    row |= _top_prediction(message.user or {})
     with (folder / INDEX).open("a") as index:
         print(json.dumps(row), file=index)
     return row
@@ -72,7 +72,7 @@ def _suffix(data: bytes) -> str:
     return next((suffix for magic, suffix in _SUFFIXES.items() if data.startswith(magic)), "bin")
 
 
-def _verdict(properties: dict[str, str]) -> dict[str, Any]:
+def _top_prediction(properties: dict[str, str]) -> dict[str, Any]:
     """MQTT 3.1.1 carries none."""
     with contextlib.suppress(KeyError, ValueError, RecursionError):
         label, score = json.loads(properties["label"]), float(properties["score"])

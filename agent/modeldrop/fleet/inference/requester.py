@@ -23,17 +23,17 @@ class JobRequester:
         self._listening: set[tuple[str, str]] = set()
         self._bytes = 0
         # Jobs leave in the order in which they were submitted, which sequences rely on.
-        self._turn, self._room = asyncio.Lock(), asyncio.Event()
+        self._send_lock, self._has_room = asyncio.Lock(), asyncio.Event()
 
     def on_message(self, address: Address, message: Message) -> None:
         answer = self._answers.get(address.tail or "") if address.kind == "results" else None
         if answer and not answer.done():
             answer.set_result(message)
 
-    async def ask(
+    async def request(
         self, target: str, model: str, payload: bytes, user: dict[str, str], timeout_s: float
     ) -> Message:
-        """The time counts from when the job is sent, not from when it began to wait its turn."""
+        """The time counts from when the job is sent, not from when it was submitted."""
         connection, tail = self._connection, f"{self._connection.name}/{next(self._numbers)}"
         answer: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
 
@@ -41,11 +41,11 @@ class JobRequester:
             if error and not answer.done():
                 answer.set_exception(error)
 
-        async with self._turn:
+        async with self._send_lock:
             await self._listen(target, model)
             while len(self._answers) >= _MAX_IN_FLIGHT or self._bytes >= _MAX_IN_FLIGHT_BYTES:
-                self._room.clear()
-                await self._room.wait()
+                self._has_room.clear()
+                await self._has_room.wait()
             link = connection.session.link
             if user and link and not link.v5:
                 raise Rejected(
@@ -66,7 +66,7 @@ class JobRequester:
         finally:
             del self._answers[tail]
             self._bytes -= len(payload)
-            self._room.set()
+            self._has_room.set()
 
     async def _listen(self, target: str, model: str) -> None:
         connection = self._connection

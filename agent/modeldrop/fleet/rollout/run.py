@@ -12,12 +12,13 @@ from modeldrop.fleet.deploy.confirm import (
     Confirmation,
     DeploymentError,
     DeviceOutcome,
+    DeviceState,
     Outcome,
     ProgressReporter,
     Repair,
     Waiting,
-    among,
     check_timeout,
+    in_states,
     misses_a_blob,
 )
 from modeldrop.fleet.deploy.context import DeployContext, rollback_command
@@ -34,8 +35,8 @@ from modeldrop.protocol.topics import ALL
 Upload = Callable[[Deployment | None], contextlib.AbstractAsyncContextManager[Repair | None]]
 """Makes the release reachable. It is given a step of the rollout that is being resumed."""
 
-_LOST_TO_PAUSE = 3
-_LEFT_OUT = ("pinned", "outranked", "skipped")
+_SILENT_DEVICES_TO_PAUSE = 3
+_LEFT_OUT = (DeviceState.PINNED, DeviceState.OUTRANKED, DeviceState.SKIPPED)
 
 
 @dataclass(frozen=True)
@@ -51,159 +52,206 @@ class RolloutOptions:
 
 
 async def roll_out(
-    ctx: DeployContext, contents: ReleaseInputs, terms: DeploymentOptions, order: RolloutOptions
+    ctx: DeployContext,
+    inputs: ReleaseInputs,
+    deploy_options: DeploymentOptions,
+    rollout_options: RolloutOptions,
 ) -> Outcome:
-    async with preflight.packed_for(ctx, contents, terms) as packed:
+    async with preflight.checked_release(ctx, inputs, deploy_options) as built:
 
         def upload(
             step: Deployment | None,
         ) -> contextlib.AbstractAsyncContextManager[Repair | None]:
             # Samples' outputs differ between CPUs, so another machine may pack other bytes.
-            if step and step.release != packed.digest:
+            if step and step.release != built.digest:
                 return contextlib.nullcontext()
-            return preflight.uploaded(ctx, packed, terms, sent_before=step is not None)
+            return publish.release_uploaded(
+                ctx, built, deploy_options, sent_before=step is not None
+            )
 
         return await in_waves(
-            ctx, lambda: preflight.deployment_of(ctx, packed, terms), order, upload
+            ctx,
+            lambda: preflight.deployment_of(ctx, built, deploy_options),
+            rollout_options,
+            upload,
         )
 
 
 async def in_waves(
-    ctx: DeployContext, draft: Callable[[], Deployment], order: RolloutOptions, upload: Upload
+    ctx: DeployContext,
+    draft: Callable[[], Deployment],
+    rollout_options: RolloutOptions,
+    upload: Upload,
 ) -> Outcome:
     """Begin a rollout of what `draft` gives, or take over the unfinished one of that version."""
     if ctx.target.startswith("devices/"):
         raise Rejected(Code.BAD_INPUT, "waves need a group or all; for one device, use push")
-    ctx.view.require_whole()
-    whole = draft().model_copy(update={"rollout": order.plan})
-    begun = _begun(ctx, whole)
-    rollout = _Rollout(ctx, _taken_over(ctx, whole, begun) if begun else whole, order)
-    if not begun:
+    ctx.view.require_complete()
+    final_deployment = draft().model_copy(update={"rollout": rollout_options.plan})
+    existing = _existing_step(ctx, final_deployment)
+    rollout = _Rollout(
+        ctx,
+        _resumed(ctx, final_deployment, existing) if existing else final_deployment,
+        rollout_options,
+    )
+    if not existing:
         rollout.require_a_canary()
-    if order.dry_run:
+    if rollout_options.dry_run:
         return rollout.planned()
-    async with upload(begun) as repair:
-        if not begun:
+    async with upload(existing) as repair:
+        if not existing:
             if other := (unfinished := Steps.read(ctx)).any_forward():
                 ctx.note(f"this halts the unfinished rollout of version {other.version}")
                 await steps.publish_rollback(
-                    ctx, unfinished, f"version {whole.version} came after it"
+                    ctx, unfinished, f"version {final_deployment.version} came after it"
                 )
-            rollout = _Rollout(ctx, draft().model_copy(update={"rollout": order.plan}), order)
+            rollout = _Rollout(
+                ctx, draft().model_copy(update={"rollout": rollout_options.plan}), rollout_options
+            )
         return await rollout.run(repair)
 
 
-def _begun(ctx: DeployContext, whole: Deployment) -> Deployment | None:
+def _existing_step(ctx: DeployContext, final_deployment: Deployment) -> Deployment | None:
     """A deployment of this version's rollout, if that was interrupted or is done."""
-    step, current = Steps.read(ctx).any_forward(), ctx.lineage().current
+    step, current = Steps.read(ctx).any_forward(), ctx.builder().current
     if step is None and current and current.deployment.target == ctx.target:
         step = current.deployment if current.deployment.rollout else None
         # Other variants or samples make a new release of the same version.
-        if step and step.release != whole.release:
+        if step and step.release != final_deployment.release:
             return None
-    return step if step and step.version == whole.version else None
+    return step if step and step.version == final_deployment.version else None
 
 
-def _taken_over(ctx: DeployContext, whole: Deployment, step: Deployment) -> Deployment:
+def _resumed(ctx: DeployContext, final_deployment: Deployment, step: Deployment) -> Deployment:
     assert step.rollout and step.release
     if not step.is_step:
         return step
     plan = step.rollout.model_copy(update={"wave": 0})
     ctx.note(f"resuming the rollout of {step.issued_at}")
-    gates = whole.gates.model_copy(update={"interface_since": step.gates.interface_since})
-    if (plan, step.gates) != (whole.rollout, gates):
+    gates = final_deployment.gates.model_copy(
+        update={"interface_since": step.gates.interface_since}
+    )
+    if (plan, step.gates) != (final_deployment.rollout, gates):
         ctx.note("it keeps the waves, gates and limits that it began with; `rollback` halts it")
-    history = ctx.lineage().history(step.release)
-    own = {"target": whole.target, "history": history, "versions": whole.versions, "rollout": plan}
+    history = ctx.builder().history(step.release)
+    own = {
+        "target": final_deployment.target,
+        "history": history,
+        "versions": final_deployment.versions,
+        "rollout": plan,
+    }
     return step.model_copy(update=own)
 
 
 class _Rollout:
-    def __init__(self, ctx: DeployContext, whole: Deployment, order: RolloutOptions) -> None:
-        """`whole` is the deployment that the rollout ends with."""
-        assert whole.rollout
-        self._work, self._view, self._whole, self._order = ctx, ctx.view, whole, order
-        self._waves = whole.rollout.waves
+    def __init__(
+        self, ctx: DeployContext, final_deployment: Deployment, rollout_options: RolloutOptions
+    ) -> None:
+        """`final_deployment` is the deployment that the rollout ends with."""
+        assert final_deployment.rollout
+        self._ctx, self._view, self._final, self._options = (
+            ctx,
+            ctx.view,
+            final_deployment,
+            rollout_options,
+        )
+        self._waves = final_deployment.rollout.waves
         self._claims: Mapping[str, Claim] = {}
         self._steps = Steps({}, {})
         self._devices: list[DeviceOutcome] = []
         self._refusals: dict[tuple[str, str | None], Event] = {}
         self._envelopes: set[str] = set()
-        self._teller = ProgressReporter(ctx.view, ctx.model, ctx.notify)
+        self._reporter = ProgressReporter(ctx.view, ctx.model, ctx.notify)
         self._repair: Repair | None = None
-        self._survey()
+        self._refresh()
 
     def require_a_canary(self) -> None:
-        if blocked := among(self._devices, "blocked"):
+        if blocked := in_states(self._devices, DeviceState.BLOCKED):
             raise Rejected(
                 Code.CONFLICT, f"nothing was published; {blocked[0].device}: {blocked[0].detail}"
             )
-        if not among(self._devices, waves.QUEUED):
-            held = among(self._devices, *_LEFT_OUT)
+        if not in_states(self._devices, DeviceState.QUEUED):
+            held = in_states(self._devices, *_LEFT_OUT)
             why = f"{held[0].device}: {held[0].detail}" if held else "none is online"
             raise Rejected(
                 Code.CONFLICT if held else Code.NOT_FOUND,
-                f"no device of {self._work.target} can go first, so nothing was published; {why}",
+                f"no device of {self._ctx.target} can go first, so nothing was published; {why}",
             )
 
     def planned(self) -> Outcome:
         if self._is_over():
-            self._work.note(f"{self._work.target} has this release already")
+            self._ctx.note(f"{self._ctx.target} has this release already")
             return self._outcome("planned", ())
-        queue, taking = self._queue(), len(among(self._devices, "done", "waiting"))
-        everyone, wave_of = taking + len(queue), dict[str, int]()
+        queue, started = (
+            self._queue(),
+            len(in_states(self._devices, DeviceState.DONE, DeviceState.WAITING)),
+        )
+        everyone, wave_of = started + len(queue), dict[str, int]()
         for number in range(self._wave(), len(self._waves) + 1):
-            count = max(0, waves.goal(self._waves[number - 1], everyone) - taking)
+            count = max(0, waves.wave_size(self._waves[number - 1], everyone) - started)
             wave_of |= dict.fromkeys(queue[:count], number)
-            queue, taking = queue[count:], taking + count
+            queue, started = queue[count:], started + count
         planned = [replace(d, wave=wave_of.get(d.device, d.wave)) for d in self._devices]
         return self._outcome("planned", planned)
 
     async def run(self, repair: Repair | None) -> Outcome:
-        self._view.on_event, self._repair = self._heard, repair
+        self._view.on_event, self._repair = self._on_event, repair
         for number in range(self._wave(), len(self._waves) + 1):
-            await self._pass(number)
+            await self._run_wave(number)
         return await self._finish()
 
-    async def _pass(self, number: int) -> None:
+    async def _run_wave(self, number: int) -> None:
         """Return once every online member has passed, and they are as many as the wave asks."""
-        whole, wave = self._whole, self._waves[number - 1]
+        final_deployment, wave = self._final, self._waves[number - 1]
         title = f"wave {number} of {len(self._waves)} ({wave})"
-        patience_s = whole.spread_s + whole.gates.probation_s + self._order.timeout_s
-        needed = max(1, self._order.min_devices if number == len(self._waves) else 1)
-        ends = time.monotonic() + patience_s
+        timeout_s = (
+            final_deployment.spread_s + final_deployment.gates.probation_s + self._options.timeout_s
+        )
+        needed = max(1, self._options.min_devices if number == len(self._waves) else 1)
+        ends = time.monotonic() + timeout_s
         while True:
             await self._view.catch_up()
             began = time.monotonic()
-            self._survey()
+            self._refresh()
             if self._is_over():
                 return
-            self._teller.tell([d for d in self._devices if d.wave])
-            if self._steps.back or among(self._devices, "failed"):
+            self._reporter.report([d for d in self._devices if d.wave])
+            if self._steps.back or in_states(self._devices, DeviceState.FAILED):
                 await self._halt(number)
-            done, waiting = among(self._devices, "done"), among(self._devices, "waiting")
-            taking, queued = len(done) + len(waiting), len(among(self._devices, waves.QUEUED))
-            waiting += among(self._devices, "blocked")
-            lacking, lost = waves.goal(wave, taking + queued) - taking, self._lost()
-            if lacking > 0 and not lost:
-                self._work.notify(Notice("wave", f"{title}: {lacking} more device(s)"))
-                await self._add_to_wave(self._queue()[:lacking], number)
-                ends = time.monotonic() + patience_s
-            elif not waiting and not lost and len(done) >= needed:
-                self._work.notify(Notice("wave", f"{title} passed: {len(done)} device(s) have it"))
+            done, waiting = (
+                in_states(self._devices, DeviceState.DONE),
+                in_states(self._devices, DeviceState.WAITING),
+            )
+            started, queued = (
+                len(done) + len(waiting),
+                len(in_states(self._devices, DeviceState.QUEUED)),
+            )
+            waiting += in_states(self._devices, DeviceState.BLOCKED)
+            missing, silent = waves.wave_size(wave, started + queued) - started, self._went_silent()
+            if missing > 0 and not silent:
+                self._ctx.notify(Notice("wave", f"{title}: {missing} more device(s)"))
+                await self._add_to_wave(self._queue()[:missing], number)
+                ends = time.monotonic() + timeout_s
+            elif not waiting and not silent and len(done) >= needed:
+                self._ctx.notify(Notice("wave", f"{title} passed: {len(done)} device(s) have it"))
                 return
             elif began > ends:
-                self._give_up(title, lost or waiting, f"only {len(done)} of {needed} passed")
+                self._raise_timeout(
+                    title, silent or waiting, f"only {len(done)} of {needed} passed"
+                )
             elif self._repair and misses_a_blob(waiting):
                 repair, self._repair = self._repair, None
                 await repair()
             else:
-                await self._view.rest(began, ends)
+                await self._view.wait_for_change(began, ends)
 
-    def _survey(self) -> None:
-        ctx, whole = self._work, self._whole
+    def _refresh(self) -> None:
+        ctx, final_deployment = self._ctx, self._final
         self._claims = ctx.claims()
-        now, shown = Steps.among(self._claims, ctx.target, whole.sequence), self._view.desired
+        now, shown = (
+            Steps.find(self._claims, ctx.target, final_deployment.sequence),
+            self._view.desired,
+        )
         # A broker that restarts may forget steps that the devices remember.
         forgotten = {
             device: step
@@ -219,25 +267,27 @@ class _Rollout:
         self._devices = []
         for device in self._view.addressed(ctx.target):
             if step := self._steps.forward.get(device.name):
-                outcome = waves.member(device, step, ctx.signer.id)
+                outcome = waves.wave_result(device, step, ctx.signer.id)
                 if event := refused.get(device.name):
-                    outcome = replace(outcome, state="failed", code=event.code, detail=event.detail)
+                    outcome = replace(
+                        outcome, state=DeviceState.FAILED, code=event.code, detail=event.detail
+                    )
             else:
-                outcome = waves.bystander(device, whole, self._claims, ctx.signer)
+                outcome = waves.eligibility(device, final_deployment, self._claims, ctx.signer)
             self._devices.append(outcome)
 
     def _is_over(self) -> bool:
         """True if the whole target has the release. Raises if something newer came instead."""
-        target, sequence = self._work.target, self._whole.sequence
+        target, sequence = self._ctx.target, self._final.sequence
         for other in (claim.deployment for claim in self._claims.values()):
-            rival = other.is_step and other.rollout and other.rollout.target == target
+            competes = other.is_step and other.rollout and other.rollout.target == target
             covers = other.target == target or (other.target == ALL and other.action != WITHDRAW)
-            if (rival or covers) and steps.rollout_sequence(other) > sequence:
+            if (competes or covers) and steps.rollout_sequence(other) > sequence:
                 what = f"version {other.version}" if other.version else other.action
                 raise DeploymentError(
                     Code.CONFLICT,
                     f"a newer deployment ({what} on {other.target}) has ended this rollout",
-                    self._outcome("failed", among(self._devices, "pinned")),
+                    self._outcome("failed", in_states(self._devices, DeviceState.PINNED)),
                 )
         return target in self._claims and self._claims[target].deployment.sequence == sequence
 
@@ -246,74 +296,81 @@ class _Rollout:
 
     def _queue(self) -> list[str]:
         # Members keep their places in the order, so that it stays what `--dry-run` showed.
-        queued = {d.device for d in among(self._devices, waves.QUEUED)}
+        queued = {d.device for d in in_states(self._devices, DeviceState.QUEUED)}
         devices = (
             self._view.devices[name]
             for name in (*queued, *self._steps.forward)
             if name in self._view.devices
         )
-        order = [d for d in waves.in_turn(devices, self._whole.version) if d.name in queued]
+        ordered = [d for d in waves.wave_order(devices, self._final.version) if d.name in queued]
 
         def has_it(device: Device) -> bool:
-            report = device.models.get(self._whole.model)
-            return bool(report and report.serving and report.serving.release == self._whole.release)
+            report = device.models.get(self._final.model)
+            return bool(report and report.serving and report.serving.release == self._final.release)
 
         # A wave of the canaries that are being promoted would prove nothing.
-        return [device.name for device in sorted(order, key=has_it)]
+        return [device.name for device in sorted(ordered, key=has_it)]
 
-    def _lost(self) -> list[DeviceOutcome]:
-        """Those that fell silent with the release, if so many did that it may be the cause."""
+    def _went_silent(self) -> list[DeviceOutcome]:
+        """Devices that went offline after taking the release, if enough did to suspect it."""
         members = [d for d in self._devices if d.wave]
-        lost = [
+        silent = [
             outcome
-            for outcome in among(members, "offline")
+            for outcome in in_states(members, DeviceState.OFFLINE)
             if outcome.phase and self._view.devices[outcome.device].state != "stopped"
         ]
-        return lost if len(lost) >= _LOST_TO_PAUSE and 2 * len(lost) > len(members) else []
+        return (
+            silent
+            if len(silent) >= _SILENT_DEVICES_TO_PAUSE and 2 * len(silent) > len(members)
+            else []
+        )
 
     async def _add_to_wave(self, names: Sequence[str], wave: int) -> None:
-        devices, model = self._view.devices, self._work.model
+        devices, model = self._view.devices, self._ctx.model
         forward = [
             steps.forward_step(
-                self._whole, n, wave, waves.way_back(devices[n], model, self._claims)
+                self._final, n, wave, waves.rollback_history(devices[n], model, self._claims)
             )
             for n in names
         ]
-        self._envelopes |= await steps.publish(self._work, forward)
+        self._envelopes |= await steps.publish_steps(self._ctx, forward)
 
     async def _halt(self, number: int) -> NoReturn:
-        failed, earlier = among(self._devices, "failed"), self._steps.halt()
+        failed, earlier = in_states(self._devices, DeviceState.FAILED), self._steps.halt()
         reason = earlier.reason if earlier else f"{failed[0].device}: {failed[0].detail}"
-        self._work.notify(Notice("wave", f"halting, and rolling back; {reason}"))
-        back = await steps.publish_rollback(self._work, self._steps, reason)
-        returned = await steps.wait_until_back(self._work, back, self._order.timeout_s)
+        self._ctx.notify(Notice("wave", f"halting, and rolling back; {reason}"))
+        back = await steps.publish_rollback(self._ctx, self._steps, reason)
+        returned = await steps.wait_until_back(self._ctx, back, self._options.timeout_s)
         devices = {
-            d.device: d if d.state in _LEFT_OUT else DeviceOutcome(d.device, "untouched")
+            d.device: d if d.state in _LEFT_OUT else DeviceOutcome(d.device, DeviceState.UNTOUCHED)
             for d in self._devices
         }
         for outcome in returned:
             plan = back[outcome.device].rollout
-            state = "rolled_back" if outcome.state == "done" else outcome.state
+            state = DeviceState.ROLLED_BACK if outcome.state == DeviceState.DONE else outcome.state
             devices[outcome.device] = replace(
                 outcome, state=state, wave=plan.wave if plan else None
             )
         devices |= {outcome.device: outcome for outcome in failed}
-        behind = [outcome.device for outcome in among(returned, "waiting", "failed")]
+        behind = [
+            outcome.device
+            for outcome in in_states(returned, DeviceState.WAITING, DeviceState.FAILED)
+        ]
         raise DeploymentError(
             (failed[0].code if failed else None) or Code.CONFLICT,
-            f"halted in wave {number}, and {len(back)} device(s) are signed back"
+            f"halted in wave {number}, and {len(back)} device(s) are rolled back"
             + (f", of which {len(behind)} have yet to go back, {behind[0]} first" if behind else "")
             + f"; {reason}",
             self._outcome("halted", [outcome for _, outcome in sorted(devices.items())]),
         )
 
-    def _give_up(self, title: str, late: Sequence[DeviceOutcome], otherwise: str) -> NoReturn:
+    def _raise_timeout(self, title: str, late: Sequence[DeviceOutcome], otherwise: str) -> NoReturn:
         why = otherwise
-        if late and late[0].state == "offline":
+        if late and late[0].state == DeviceState.OFFLINE:
             why = f"{len(late)} devices fell silent after taking it, so no other is given it"
         elif late:
             why = f"{late[0].device}: {late[0].detail or late[0].phase or 'it says nothing'}"
-        ctx = self._work
+        ctx = self._ctx
         remedy = f"Run it again to go on, or `{rollback_command(ctx.model, ctx.target)}` to halt"
         if self._steps.forward and not Steps.read(ctx).forward:
             remedy = "The broker has lost its deployments: push the release that all should have"
@@ -324,27 +381,27 @@ class _Rollout:
         )
 
     async def _finish(self) -> Outcome:
-        ctx, before = self._work, {d.device: d for d in self._devices}
-        left_out = {d.device: d for d in among(self._devices, *_LEFT_OUT)}
+        ctx, before = self._ctx, {d.device: d for d in self._devices}
+        left_out = {d.device: d for d in in_states(self._devices, *_LEFT_OUT)}
         published = self._claims.get(ctx.target)
-        if published and published.deployment.sequence == self._whole.sequence:
-            self._whole = published.deployment
-        confirmation = Confirmation(self._view, self._whole, ctx.signer.id, ignore, left_out)
+        if published and published.deployment.sequence == self._final.sequence:
+            self._final = published.deployment
+        confirmation = Confirmation(self._view, self._final, ctx.signer.id, ignore, left_out)
         envelope = self._view.desired.get(ctx.model, {}).get(ctx.target, b"")
-        if not (published and published.deployment is self._whole):
-            envelope = await publish.publish(self._view, ctx.signer, self._whole)
-        await steps.clear_spent(ctx)
-        patience_s = self._order.timeout_s + self._whole.spread_s
-        outcome = await confirmation.wait(envelope, Waiting("serving", patience_s), self._repair)
+        if not (published and published.deployment is self._final):
+            envelope = await publish.publish(self._view, ctx.signer, self._final)
+        await steps.clear_superseded(ctx)
+        timeout_s = self._options.timeout_s + self._final.spread_s
+        outcome = await confirmation.wait(envelope, Waiting("serving", timeout_s), self._repair)
         devices = (
             before[d.device] if d.device in before and before[d.device].state == d.state else d
             for d in outcome.devices
         )
         return replace(outcome, devices=tuple(devices))
 
-    def _heard(self, event: Event) -> None:
-        if event.event == "refused" and event.model == self._work.model:
+    def _on_event(self, event: Event) -> None:
+        if event.event == "refused" and event.model == self._ctx.model:
             self._refusals[event.device, event.envelope] = event
 
     def _outcome(self, state: str, devices: Sequence[DeviceOutcome]) -> Outcome:
-        return Outcome.of(self._whole, state, devices)
+        return Outcome.of(self._final, state, devices)

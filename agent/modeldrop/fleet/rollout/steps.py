@@ -9,10 +9,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from modeldrop.fleet.deploy import publish as publishing
-from modeldrop.fleet.deploy.confirm import DeploymentError, DeviceOutcome, Outcome, Waiting, judge
+from modeldrop.fleet.deploy.confirm import (
+    DeploymentError,
+    DeviceOutcome,
+    DeviceState,
+    Outcome,
+    Waiting,
+    device_outcome,
+)
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.draft import issued_now
+from modeldrop.fleet.deploy.publish import for_each, publish
 from modeldrop.protocol.deployment import (
     REMOVE,
     Deployment,
@@ -31,17 +38,17 @@ _MAX_REASON_CHARS = 400
 
 @dataclass(frozen=True)
 class Steps:
-    """Those of one rollout that still stand, by device."""
+    """The steps of one rollout that are not superseded, by device."""
 
     forward: dict[str, Deployment]
     back: dict[str, Deployment]
 
     @classmethod
     def read(cls, ctx: DeployContext) -> Self:
-        return cls.among(ctx.claims(), ctx.target)
+        return cls.find(ctx.claims(), ctx.target)
 
     @classmethod
-    def among(cls, newest: Mapping[str, Ranked], target: str, sequence: int | None = None) -> Self:
+    def find(cls, newest: Mapping[str, Ranked], target: str, sequence: int | None = None) -> Self:
         """The rollout to `target` with this sequence, or else its newest."""
         standing = [
             d
@@ -63,7 +70,7 @@ class Steps:
     def by_target(cls, newest: Mapping[str, Ranked]) -> dict[str, Self]:
         """The newest rollout to each target that has had one."""
         plans = (claim.deployment.rollout for claim in newest.values() if claim.deployment.is_step)
-        return {t: cls.among(newest, t) for t in sorted({plan.target for plan in plans if plan})}
+        return {t: cls.find(newest, t) for t in sorted({plan.target for plan in plans if plan})}
 
     def any_forward(self) -> Deployment | None:
         return next(iter(self.forward.values()), None)
@@ -77,21 +84,25 @@ def rollout_sequence(step: Deployment) -> int:
 
 
 def forward_step(
-    whole: Deployment, device: str, wave: int, earlier: Sequence[ReleaseRef]
+    final_deployment: Deployment, device: str, wave: int, earlier: Sequence[ReleaseRef]
 ) -> Deployment:
     """Its history is the device's own, so that a halt knows where that device came from."""
-    assert whole.rollout
-    return whole.model_copy(
+    assert final_deployment.rollout
+    return final_deployment.model_copy(
         update={
             "target": device_target(device),
             "history": tuple(earlier),
-            "versions": {v: content for v, content in whole.versions.items() if v == whole.version},
-            "rollout": whole.rollout.model_copy(update={"wave": wave}),
+            "versions": {
+                v: content
+                for v, content in final_deployment.versions.items()
+                if v == final_deployment.version
+            },
+            "rollout": final_deployment.rollout.model_copy(update={"wave": wave}),
         }
     )
 
 
-def back_step(step: Deployment, reason: str) -> Deployment:
+def rollback_step(step: Deployment, reason: str) -> Deployment:
     """It outranks the step, and no deployment that an operator has made since."""
     assert step.rollout and step.release and step.version
     sequence, past = step.sequence + 1, step.history[0] if step.history else None
@@ -113,25 +124,25 @@ def back_step(step: Deployment, reason: str) -> Deployment:
     )
 
 
-async def publish(ctx: DeployContext, steps: Iterable[Deployment]) -> set[str]:
+async def publish_steps(ctx: DeployContext, steps: Iterable[Deployment]) -> set[str]:
     """Return their envelopes' digests. A device that has a newer deployment keeps that."""
     envelopes = set()
 
     async def one(step: Deployment) -> None:
         try:
-            envelopes.add(digest_of(await publishing.publish(ctx.view, ctx.signer, step)))
+            envelopes.add(digest_of(await publish(ctx.view, ctx.signer, step)))
         except Rejected as error:
             if error.code != Code.CONFLICT:
                 raise
 
-    await publishing.for_each(steps, one, at_once=64)
+    await for_each(steps, one, at_once=64)
     return envelopes
 
 
 async def publish_rollback(ctx: DeployContext, steps: Steps, reason: str) -> dict[str, Deployment]:
     """Give each device, offline or not, what it had. Return every step back."""
-    back = {device: back_step(step, reason) for device, step in steps.forward.items()}
-    await publish(ctx, back.values())
+    back = {device: rollback_step(step, reason) for device, step in steps.forward.items()}
+    await publish_steps(ctx, back.values())
     return steps.back | back
 
 
@@ -143,14 +154,14 @@ async def wait_until_back(
         await ctx.view.catch_up()
         began, devices = time.monotonic(), ctx.view.devices
         outcomes = [
-            judge(devices[name], step, ctx.signer.id, "serving")
+            device_outcome(devices[name], step, ctx.signer.id, "serving")
             if name in devices
-            else DeviceOutcome(name, "offline")
+            else DeviceOutcome(name, DeviceState.OFFLINE)
             for name, step in sorted(back.items())
         ]
-        if began > ends or not any(outcome.state == "waiting" for outcome in outcomes):
+        if began > ends or not any(outcome.state == DeviceState.WAITING for outcome in outcomes):
             return outcomes
-        await ctx.view.rest(began, ends)
+        await ctx.view.wait_for_change(began, ends)
 
 
 async def abort_rollout(ctx: DeployContext, steps: Steps, waiting: Waiting) -> Outcome:
@@ -161,9 +172,15 @@ async def abort_rollout(ctx: DeployContext, steps: Steps, waiting: Waiting) -> O
     back = await publish_rollback(ctx, steps, "an operator rolled it back")
     devices = await wait_until_back(ctx, back, waiting.timeout_s) if waiting.until else []
     states = {device.state for device in devices}
-    state = "failed" if "failed" in states else "unconfirmed" if "waiting" in states else "done"
-    wishes = {(way.version, way.release) for way in back.values()}
-    version, release = wishes.pop() if len(wishes) == 1 else (None, None)
+    state = (
+        "failed"
+        if DeviceState.FAILED in states
+        else "unconfirmed"
+        if DeviceState.WAITING in states
+        else "done"
+    )
+    desired = {(way.version, way.release) for way in back.values()}
+    version, release = desired.pop() if len(desired) == 1 else (None, None)
     outcome = Outcome(
         state if waiting.until else "published",
         ctx.model,
@@ -173,22 +190,26 @@ async def abort_rollout(ctx: DeployContext, steps: Steps, waiting: Waiting) -> O
         release,
         tuple(devices),
     )
-    if behind := next((d for d in devices if d.state in ("failed", "waiting")), None):
+    if behind := next(
+        (d for d in devices if d.state in (DeviceState.FAILED, DeviceState.WAITING)), None
+    ):
         why = f"{behind.device} is not back: {behind.detail or behind.phase or 'it says nothing'}"
         raise DeploymentError(behind.code or Code.TIMEOUT, why, outcome)
     return outcome
 
 
-async def clear_spent(ctx: DeployContext) -> None:
+async def clear_superseded(ctx: DeployContext) -> None:
     """Leave one deployment for the whole target, and none for each of its devices."""
     view, claims = ctx.view, ctx.claims()
     shown = dict(view.desired.get(ctx.model, {}))
 
     async def clear(target: str) -> None:
         if view.desired[ctx.model].get(target) == shown[target]:
-            # A spent step decides nothing, so it does no harm where we may not clear it.
+            # Devices ignore a superseded step, so it is harmless if the ACL forbids clearing it.
             with contextlib.suppress(Rejected):
                 await view.connection.retain(view.connection.topics.desired(target, ctx.model), b"")
 
-    spent = [target for target, claim in claims.items() if is_superseded(claim.deployment, claims)]
-    await publishing.for_each(spent, clear, at_once=64)
+    superseded = [
+        target for target, claim in claims.items() if is_superseded(claim.deployment, claims)
+    ]
+    await for_each(superseded, clear, at_once=64)

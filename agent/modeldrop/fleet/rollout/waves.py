@@ -8,7 +8,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from modeldrop.fleet.broker.view import Device
-from modeldrop.fleet.deploy.confirm import DeviceOutcome, judge
+from modeldrop.fleet.deploy.confirm import DeviceOutcome, DeviceState, device_outcome
 from modeldrop.fleet.deploy.draft import failed_releases
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.protocol.deployment import (
@@ -25,13 +25,12 @@ from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import ModelHealth, ModelStatus
 from modeldrop.protocol.topics import device_target
 
-QUEUED = "queued"
 _EVERYONE = "100%"
 _MAX_WAVES = 32
 _WAVE = re.compile(r"[0-9]{1,9}|[0-9]{1,3}(\.[0-9]{1,6})?%")
 
 
-def parse(waves: str | Sequence[str | int]) -> tuple[str, ...]:
+def parse_waves(waves: str | Sequence[str | int]) -> tuple[str, ...]:
     """Each wave says how many devices have the release once it ends. The last is always all."""
     given = waves.split(",") if isinstance(waves, str) else waves
     words, last = [str(word).strip() for word in given], {True: Fraction(), False: Fraction()}
@@ -53,14 +52,18 @@ def parse(waves: str | Sequence[str | int]) -> tuple[str, ...]:
     return tuple(words if last[True] == 100 else [*words, _EVERYONE])
 
 
-def goal(wave: str, devices: int) -> int:
+def wave_size(wave: str, devices: int) -> int:
     if wave.endswith("%"):
         return math.ceil(Fraction(wave[:-1]) * devices / 100)
     return min(int(wave), devices)
 
 
-def in_turn(devices: Iterable[Device], version: str | None) -> list[Device]:
-    """The same on every machine, other canaries for each version, and each kind of CPU early."""
+def wave_order(devices: Iterable[Device], version: str | None) -> list[Device]:
+    """The order in which devices join waves.
+
+    It is the same on every operator's machine, differs for each version, and puts one device of
+    each kind of CPU early.
+    """
     shuffled = sorted(devices, key=lambda d: digest_of(f"{version} {d.name}".encode()))
     before, places = Counter[object](), {}
     for device in shuffled:
@@ -71,38 +74,48 @@ def in_turn(devices: Iterable[Device], version: str | None) -> list[Device]:
     return sorted(shuffled, key=lambda device: places[device.name])
 
 
-def obeyed(device: Device, claims: Mapping[str, R]) -> R | None:
+def winning_claim(device: Device, claims: Mapping[str, R]) -> R | None:
     targets = device.targets
     return winner((claims[target] for target in targets if target in claims), targets)
 
 
-def way_back(device: Device, model: str, claims: Mapping[str, Claim]) -> tuple[ReleaseRef, ...]:
+def rollback_history(
+    device: Device, model: str, claims: Mapping[str, Claim]
+) -> tuple[ReleaseRef, ...]:
     """What the device is to have if the rollout halts, and the history behind that."""
-    claim, refused = obeyed(device, claims), failed_releases([device], model)
+    claim, refused = winning_claim(device, claims), failed_releases([device], model)
     releases = claim.deployment.proved_releases() if claim else ()
     return tuple(past for past in releases if past.release not in refused)[:MAX_HISTORY]
 
 
-def bystander(
-    device: Device, whole: Deployment, claims: Mapping[str, Claim], signer: Signer
+def eligibility(
+    device: Device, final_deployment: Deployment, claims: Mapping[str, Claim], signer: Signer
 ) -> DeviceOutcome:
     """Where a device stands that is in no wave yet. Only a `queued` one may join."""
-    name, claim = device.name, obeyed(device, claims)
-    report = device.models.get(whole.model) or ModelStatus()
-    if claim and (claim.deployment.pin or claim.deployment.sequence > whole.sequence):
+    name, claim = device.name, winning_claim(device, claims)
+    report = device.models.get(final_deployment.model) or ModelStatus()
+    if claim and (claim.deployment.pin or claim.deployment.sequence > final_deployment.sequence):
         held = claim.deployment
         what = f"version {held.version}" if held.version else "a removal"
-        state, how = ("pinned", "is pinned to") if held.pin else ("outranked", "has moved on to")
+        state, how = (
+            (DeviceState.PINNED, "is pinned to")
+            if held.pin
+            else (DeviceState.OUTRANKED, "has moved on to")
+        )
         return DeviceOutcome(name, state, detail=f"{held.target} {how} {what}")
-    if (own := claims.get(device_target(name))) and own.deployment.sequence > whole.sequence:
-        return DeviceOutcome(name, "outranked", detail="its part in the rollout was withdrawn")
+    if (
+        own := claims.get(device_target(name))
+    ) and own.deployment.sequence > final_deployment.sequence:
+        return DeviceOutcome(
+            name, DeviceState.OUTRANKED, detail="its part in the rollout was withdrawn"
+        )
     if device.state != "online":
-        return DeviceOutcome(name, "offline", detail="it catches up once it is back")
+        return DeviceOutcome(name, DeviceState.OFFLINE, detail="it catches up once it is back")
     if report.update and report.update.pin:
-        return DeviceOutcome(name, "pinned", detail=f"{report.update.target} is pinned")
+        return DeviceOutcome(name, DeviceState.PINNED, detail=f"{report.update.target} is pinned")
     if device.status and signer.id not in device.status.keys:
         why = f"it does not trust key {signer.id}"
-        return DeviceOutcome(name, "skipped", code=Code.UNTRUSTED_KEY, detail=why)
+        return DeviceOutcome(name, DeviceState.SKIPPED, code=Code.UNTRUSTED_KEY, detail=why)
     if serving := report.serving:
         unknown = claim is None or (
             serving.key_id not in signer.trusted and serving.sequence > claim.deployment.sequence
@@ -113,35 +126,35 @@ def bystander(
                 "halt could not bring that back (if the broker lost it, push it again; if another "
                 "key signed it, name that with --trust)"
             )
-            return DeviceOutcome(name, "blocked", detail=why)
-    return DeviceOutcome(name, QUEUED)
+            return DeviceOutcome(name, DeviceState.BLOCKED, detail=why)
+    return DeviceOutcome(name, DeviceState.QUEUED)
 
 
-def member(device: Device, step: Deployment, key_id: str | None) -> DeviceOutcome:
+def wave_result(device: Device, step: Deployment, key_id: str | None) -> DeviceOutcome:
     """Where a device stands that was given the release. `done` is past every gate."""
     plan = step.rollout
     assert plan
-    outcome = replace(judge(device, step, key_id, "active"), wave=plan.wave)
-    if outcome.state != "done":
+    outcome = replace(device_outcome(device, step, key_id, "active"), wave=plan.wave)
+    if outcome.state != DeviceState.DONE:
         return outcome
     if device.state != "online" or not device.health:
-        return replace(outcome, state="offline", detail=None)
+        return replace(outcome, state=DeviceState.OFFLINE, detail=None)
     if plan.max_error_rate is None and plan.max_p99_ms is None and not plan.min_jobs:
         return outcome
     health = device.health.models.get(step.model)
     if not health or health.release != step.release or health.on_probation:
-        return replace(outcome, state="waiting", detail="its health is due")
+        return replace(outcome, state=DeviceState.WAITING, detail="its health is due")
     if health.release_jobs < plan.min_jobs:
         jobs = f"it has had {health.release_jobs} of {plan.min_jobs} jobs"
-        return replace(outcome, state="waiting", detail=jobs)
-    if why := _breach(health, plan):
-        return replace(outcome, state="failed", code=Code.OVER_BUDGET, detail=why)
+        return replace(outcome, state=DeviceState.WAITING, detail=jobs)
+    if why := _exceeded_limit(health, plan):
+        return replace(outcome, state=DeviceState.FAILED, code=Code.OVER_BUDGET, detail=why)
     return (
         outcome if health.release_jobs else replace(outcome, detail="no job has tried the limits")
     )
 
 
-def _breach(health: ModelHealth, plan: RolloutPlan) -> str | None:
+def _exceeded_limit(health: ModelHealth, plan: RolloutPlan) -> str | None:
     jobs, errors, rate = health.release_jobs, health.release_errors, plan.max_error_rate
     if rate is not None and errors > Fraction(str(rate)) * jobs:
         return f"{errors} of {jobs} jobs ended in an error, and the limit is {100 * rate:g}%"

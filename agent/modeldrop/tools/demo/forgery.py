@@ -18,7 +18,7 @@ async def forge(config: Config, deployment: Deployment, key_id: str) -> Event:
     envelope = json.loads(sign(deployment, Ed25519PrivateKey.generate()))
     envelope["signatures"][0]["keyid"] = key_id
     events: asyncio.Queue[Event] = asyncio.Queue()
-    async with connect(config) as connection, watch(connection) as view, connection.patience():
+    async with connect(config) as connection, watch(connection) as view, connection.deadline():
         view.on_event = events.put_nowait
         # Not retained, so that the genuine deployment is still there for `rollback`.
         topic = connection.topics.desired(deployment.target, deployment.model)

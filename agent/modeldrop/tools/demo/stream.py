@@ -1,4 +1,4 @@
-"""A camera's worth of pictures, and a count of what became of each."""
+"""A steady stream of picture jobs, and counts of their answers."""
 
 import itertools
 import threading
@@ -23,13 +23,13 @@ class Tally:
 
 
 class Stream:
-    """Inside `with`, it sends the cards round and round. The first job to fail ends it."""
+    """Inside `with`, it sends the pictures in a loop. The first job to fail ends it."""
 
     def __init__(
-        self, client: Client, device: str, model: str, cards: Sequence[tuple[str, bytes]]
+        self, client: Client, device: str, model: str, pictures: Sequence[tuple[str, bytes]]
     ) -> None:
         self.tally = Tally()
-        self._client, self._device, self._model, self._cards = client, device, model, cards
+        self._client, self._device, self._model, self._pictures = client, device, model, pictures
         self._stopping = threading.Event()
         self._thread = ThreadPoolExecutor(1, "stream")
 
@@ -53,7 +53,7 @@ class Stream:
             time.sleep(_PAUSE_S)
 
     def _send(self) -> None:
-        for label, picture in itertools.cycle(self._cards):
+        for label, picture in itertools.cycle(self._pictures):
             if self._stopping.wait(_PAUSE_S):
                 return
             self.tally.sent += 1

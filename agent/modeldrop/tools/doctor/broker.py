@@ -10,8 +10,8 @@ from modeldrop.protocol.topics import Topics
 from modeldrop.tools.doctor.echoes import Echoes, check_stated_size
 from modeldrop.tools.doctor.findings import Finding, failed, ok
 from modeldrop.tools.doctor.prober import Prober
-from modeldrop.tools.doctor.rights import Right, Trial, job_rights, update_rights
-from modeldrop.tools.doctor.tls import check_way
+from modeldrop.tools.doctor.rights import Right, RightsCheck, job_rights, update_rights
+from modeldrop.tools.doctor.tls import check_route
 from modeldrop.transport.mqtt.connect import check_credentials
 
 
@@ -30,9 +30,9 @@ async def check_brokers(
     findings: list[Finding] = []
     for url, needed in rights.items():
         endpoint = Endpoint.parse(url)
-        way = await asyncio.to_thread(list, check_way(config, endpoint))
-        findings += way
-        if not any(finding.verdict == "failed" for finding in way):
+        route = await asyncio.to_thread(list, check_route(config, endpoint))
+        findings += route
+        if not any(finding.verdict == "failed" for finding in route):
             try:
                 async for found in _check(config, device, endpoint, needed, operator, measure):
                     findings.append(found)
@@ -53,13 +53,13 @@ async def _check(
     async with contextlib.AsyncExitStack() as stack:
         ours = await stack.enter_async_context(Prober(config, endpoint, device))
         yield ok("broker", f"{endpoint} speaks MQTT {'5' if ours.link.v5 else '3.1.1'}")
-        witness = None
+        observer = None
         if operator:
             try:
-                witness = await stack.enter_async_context(Prober(operator, endpoint, "operator"))
+                observer = await stack.enter_async_context(Prober(operator, endpoint, "operator"))
             except ModeldropError as error:
                 yield failed("operator", error.message, "correct the login in the --operator file")
-        for finding in await Trial(config, device, ours, witness).run(rights):
+        for finding in await RightsCheck(config, device, ours, observer).run(rights):
             yield finding
     if not measure:
         return

@@ -13,7 +13,7 @@ from modeldrop.transport.mqtt.codec import MAX_PACKET_BYTES
 _PIECE_BYTES = MAX_BLOB_BYTES + 256  # with a blob's longer topic
 _SIZES = (_PIECE_BYTES, 256 << 10, 1 << 20)
 _QUICK_S = 0.5
-"""A slower link gets no larger message: the daemon receives each one too, ahead of its jobs."""
+"""If a size takes longer, no larger one is tried: the daemon receives it too, before jobs."""
 _TRANSFER_S = 120.0
 _ROUNDS = 7
 _STALL_S = 0.025  # a delayed ACK takes 40 ms
@@ -75,7 +75,7 @@ class Echoes:
         # A broker may drop it in silence. A small one behind it shows when to stop waiting.
         prober.session.publish(self._topic, bytes(small), qos=0)
         await prober.until(lambda: sizes & {count, small}, _TRANSFER_S)
-        return await prober.until(lambda: count in sizes, prober.patience_s)
+        return await prober.until(lambda: count in sizes, prober.timeout_s)
 
     def _limited(self, passed: int, refused: int) -> Finding:
         stated = self._prober.link.max_packet_bytes
@@ -95,7 +95,7 @@ class Echoes:
         prober.link.write(b"")
         prober.session.publish(self._topic, b"-", qos=0)
         prober.session.publish(self._topic, last, qos=0)
-        if not await prober.until(lambda: last in back, prober.patience_s):
+        if not await prober.until(lambda: last in back, prober.timeout_s):
             raise Unavailable(Code.BROKER_UNREACHABLE, "a message to ourselves was lost")
         return time.monotonic() - began
 

@@ -26,17 +26,17 @@ class Prober:
     link: Link
 
     def __init__(self, config: Config, endpoint: Endpoint, device: str) -> None:
-        self.heard: dict[tuple[str, bool], Message] = {}
+        self.received: dict[tuple[str, bool], Message] = {}
         """The last message, by topic and by whether it was retained."""
         self.on_message: Callable[[Message], None] = lambda message: None
         self._config = config
-        self._identity = ClientOptions(endpoint, f"{device}-doctor-{secrets.token_hex(4)}")
+        self._options = ClientOptions(endpoint, f"{device}-doctor-{secrets.token_hex(4)}")
         self._granted: list[str] = []
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._slowest_s = 0.0
 
     @property
-    def patience_s(self) -> float:
+    def timeout_s(self) -> float:
         """After this much silence, nothing is coming."""
         return _SILENCE_S + 4 * self._slowest_s
 
@@ -49,13 +49,13 @@ class Prober:
 
     async def _open(self) -> None:
         self.session = Session(
-            self._config, self._identity, self._arrived, max_payload_bytes=_MAX_PAYLOAD_BYTES
+            self._config, self._options, self._arrived, max_payload_bytes=_MAX_PAYLOAD_BYTES
         )
         self.session.subscribe(self._granted, qos=0)
         await self.session.connect()
         assert self.session.link
         self.link = self.session.link
-        self.link.closed.add_done_callback(lambda _: self._news.set())
+        self.link.closed.add_done_callback(lambda _: self._changed.set())
 
     async def subscribe(self, topic_filter: str) -> bool:
         """False if the broker refuses. True proves nothing: it may grant, and never deliver."""
@@ -73,8 +73,8 @@ class Prober:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition() and not self.link.closed.done():
-                    self._news.clear()
-                    await self._news.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
         return bool(condition())
 
     async def _answered(self, request: Awaitable[None]) -> bool:
@@ -94,7 +94,7 @@ class Prober:
         return False
 
     def _arrived(self, message: Message) -> None:
-        if len(self.heard) < _MAX_TOPICS:
-            self.heard[message.topic, message.retain] = message
+        if len(self.received) < _MAX_TOPICS:
+            self.received[message.topic, message.retain] = message
         self.on_message(message)
-        self._news.set()
+        self._changed.set()

@@ -79,42 +79,42 @@ def update_rights(config: Config, device: str) -> Iterator[Right]:
     yield Right("write", topics.status(device), topics.status(device))
 
 
-class Trial:
+class RightsCheck:
     def __init__(self, config: Config, device: str, ours: Prober, operator: Prober | None) -> None:
         self._config, self._device, self._ours, self._operator = config, device, ours, operator
 
     async def run(self, rights: list[Right]) -> list[Finding]:
-        ours, witness = self._ours, self._operator or self._ours
+        ours, observer = self._ours, self._operator or self._ours
         reads = [right for right in rights if right.verb == "read"]
         writes = {right.probe: right for right in rights if right.verb == "write" and right.probe}
         for right in reads:
             right.refused = not await ours.subscribe(right.subscription or right.rule)
         for topic, right in writes.items():
-            if not ours.link.v5 and await witness.subscribe(topic) and self._operator:
+            if not ours.link.v5 and await observer.subscribe(topic) and self._operator:
                 right.expected = "the operator's login did not receive it"
             # Whoever watches the status sees no change.
-            kept = ours.heard.get((topic, True)) if topic.endswith("/status") else None
+            kept = ours.received.get((topic, True)) if topic.endswith("/status") else None
             right.refused = not await ours.publish(topic, kept.payload if kept else PROBE_PAYLOAD)
         for right in reads:
             if right.probe in writes:
                 if not writes[right.probe].refused:
                     right.expected = "what we sent there did not come back"
             elif right.probe and not (right.refused or self._arrived(right)):
-                taken = await witness.publish(right.probe, PROBE_PAYLOAD)
-                if taken and (witness.link.v5 or self._operator):
+                taken = await observer.publish(right.probe, PROBE_PAYLOAD)
+                if taken and (observer.link.v5 or self._operator):
                     right.expected = "a message that the broker took there did not arrive"
         await self._try_a_real_blob(reads)
         await ours.until(
-            lambda: all(right.refused or self._arrived(right) for right in rights), ours.patience_s
+            lambda: all(right.refused or self._arrived(right) for right in rights), ours.timeout_s
         )
-        return [self._judge(right) for right in rights]
+        return [self._finding(right) for right in rights]
 
     async def _try_a_real_blob(self, reads: list[Right]) -> None:
         topics = Topics(self._config.prefix)
         right = next((right for right in reads if right.rule == topics.blob("+", "+")), None)
         if right is None or self._arrived(right):
             return
-        for message in list(self._ours.heard.values()):
+        for message in list(self._ours.received.values()):
             address = topics.parse(message.topic)
             if not address or address.kind != "desired":
                 continue
@@ -134,12 +134,12 @@ class Trial:
 
     def _arrived(self, right: Right) -> bool:
         if right.verb == "read":
-            heard = self._ours.heard
-            return any(wildcard_levels(right.rule, topic) is not None for topic, _ in heard)
-        witness = self._operator or self._ours
-        return self._ours.link.v5 or (right.probe, False) in witness.heard
+            received = self._ours.received
+            return any(wildcard_levels(right.rule, topic) is not None for topic, _ in received)
+        observer = self._operator or self._ours
+        return self._ours.link.v5 or (right.probe, False) in observer.received
 
-    def _judge(self, right: Right) -> Finding:
+    def _finding(self, right: Right) -> Finding:
         what, user = f"{right.verb} {right.rule}", self._config.username
         if not right.refused and self._arrived(right):
             return ok("permission", what)

@@ -23,7 +23,7 @@ _REMEDIES = {
 }
 
 
-def check_way(config: Config, endpoint: Endpoint) -> Iterator[Finding]:
+def check_route(config: Config, endpoint: Endpoint) -> Iterator[Finding]:
     """Blocks."""
     secure = endpoint.scheme in ("mqtts", "wss")
     if secure and config.cert_file:

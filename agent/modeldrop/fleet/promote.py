@@ -3,8 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from modeldrop.fleet.deploy import commands, preflight
-from modeldrop.fleet.deploy.confirm import Outcome, Waiting, among, judge
+from modeldrop.fleet import commands
+from modeldrop.fleet.deploy import preflight
+from modeldrop.fleet.deploy.confirm import DeviceState, Outcome, Waiting, device_outcome, in_states
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.rollout import run
 from modeldrop.protocol.deployment import Deployment
@@ -20,10 +21,10 @@ async def promote(
 ) -> Outcome:
     if canary == ctx.target:
         raise Rejected(Code.BAD_INPUT, f"{canary} cannot be promoted to itself")
-    ctx.view.require_whole()
+    ctx.view.require_complete()
     source = replace(ctx, target=canary)
     proved = source.wanted().deployment
-    serving = _proof(source, proved)
+    serving = _proved_serving(source, proved)
     if not allow_interface_change:
         preflight.check_interface(ctx, serving.model_dump(), but=proved.release)
     if proved.pin:
@@ -31,12 +32,12 @@ async def promote(
 
     def draft() -> Deployment:
         assert proved.release
-        lineage = ctx.lineage()
-        return lineage.deployment(
+        builder = ctx.builder()
+        return builder.deployment(
             **proved.model_dump(
                 include={"release", "version", "mirror", "spread_s", "annotations"}
             ),
-            history=lineage.history(proved.release),
+            history=builder.history(proved.release),
             gates=proved.gates,
             allow_interface_change=allow_interface_change,
         )
@@ -46,18 +47,22 @@ async def promote(
     return await run.in_waves(ctx, draft, how, lambda _: contextlib.nullcontext())
 
 
-def _proof(source: DeployContext, deployment: Deployment) -> Serving:
+def _proved_serving(source: DeployContext, deployment: Deployment) -> Serving:
     """What a canary serves. Raises unless one has passed, and none that is online has not."""
     devices = source.view.addressed(source.target)
-    outcomes = [judge(device, deployment, source.signer.id, "active") for device in devices]
+    outcomes = [
+        device_outcome(device, deployment, source.signer.id, "active") for device in devices
+    ]
     unproved = f"{source.target} has not proved version {deployment.version} of {source.model}"
-    if doubts := among(outcomes, "failed") or among(outcomes, "waiting"):
+    if doubts := in_states(outcomes, DeviceState.FAILED) or in_states(
+        outcomes, DeviceState.WAITING
+    ):
         first = doubts[0]
         words = [first.phase or "it has not taken it", first.code and first.detail]
         why = ": ".join(filter(None, [first.device, *words]))
         raise Rejected(first.code or Code.CONFLICT, f"{unproved}; {why}")
     for device, outcome in zip(devices, outcomes, strict=True):
-        passed = outcome.state == "done" and device.state == "online"
+        passed = outcome.state == DeviceState.DONE and device.state == "online"
         if passed and (serving := device.models[source.model].serving):
             return serving
     raise Rejected(Code.CONFLICT, f"{unproved}: none of its online devices serves that")

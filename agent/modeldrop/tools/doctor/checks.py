@@ -13,7 +13,7 @@ from modeldrop.tools.doctor.broker import check_brokers
 from modeldrop.tools.doctor.findings import Finding, failed, ok
 
 
-def examine(
+def run_checks(
     read_config: Callable[[], Config], *, is_service: bool, operator: Config | None = None
 ) -> Iterator[Finding]:
     """`is_service` says that the config is the system service's."""

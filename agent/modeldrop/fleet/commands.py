@@ -6,7 +6,7 @@ from modeldrop.fleet.deploy.context import DeployContext, rollback_command
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
-from modeldrop.fleet.rollout.waves import obeyed
+from modeldrop.fleet.rollout.waves import winning_claim
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates
 from modeldrop.protocol.errors import Code, Rejected
 
@@ -18,8 +18,8 @@ async def publish_and_confirm(
         ctx.note(f"this ends the unfinished rollout of version {unfinished.version}")
     confirmation = Confirmation(ctx.view, deployment, ctx.signer.id, ctx.notify)
     envelope = await publish.publish(ctx.view, ctx.signer, deployment)
-    await steps.clear_spent(ctx)
-    current = ctx.lineage().current
+    await steps.clear_superseded(ctx)
+    current = ctx.builder().current
     if current and deployment.action != WITHDRAW and current.deployment != deployment:
         other = current.deployment
         ctx.note(f"{'a pin' if other.pin else 'a newer push'} on {other.target} outranks this one")
@@ -27,14 +27,14 @@ async def publish_and_confirm(
 
 
 async def push(
-    ctx: DeployContext, contents: ReleaseInputs, terms: DeploymentOptions, waiting: Waiting
+    ctx: DeployContext, inputs: ReleaseInputs, deploy_options: DeploymentOptions, waiting: Waiting
 ) -> Outcome:
     async with (
-        preflight.packed_for(ctx, contents, terms) as packed,
-        preflight.uploaded(ctx, packed, terms) as repair,
+        preflight.checked_release(ctx, inputs, deploy_options) as built,
+        publish.release_uploaded(ctx, built, deploy_options) as repair,
     ):
         return await publish_and_confirm(
-            ctx, preflight.deployment_of(ctx, packed, terms), waiting, repair
+            ctx, preflight.deployment_of(ctx, built, deploy_options), waiting, repair
         )
 
 
@@ -44,14 +44,14 @@ async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: 
         if pin:
             raise Rejected(Code.CONFLICT, "a rollout is unfinished: to pin, name a version (--to)")
         return await steps.abort_rollout(ctx, unfinished, waiting)
-    current, lineage = ctx.wanted().deployment, ctx.lineage()
+    current, builder = ctx.wanted().deployment, ctx.builder()
     if version is None:
         _check_no_halt_is_meant(ctx, unfinished, current)
     # A version that is asked for by name may be the present one, which ends a rollout or pins it.
     history = [
         past
-        for past in lineage.releases()[1 if version is None else 0 :]
-        if past.release not in lineage.failed
+        for past in builder.releases()[1 if version is None else 0 :]
+        if past.release not in builder.failed
     ]
     position = next((n for n, past in enumerate(history) if version in (None, past.version)), None)
     if position is None:
@@ -63,21 +63,24 @@ async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: 
         )
     past = history[position]
     since = max(d.gates.interface_since for d in (current, *unfinished.forward.values()))
-    deployment = lineage.deployment(
+    deployment = builder.deployment(
         release=past.release,
         version=past.version,
         mirror=past.mirror,
         history=tuple(history[position + 1 :]),
         pin=pin or (current.pin and current.target == ctx.target),
-        # It has served before, and the release that it replaces is no yardstick for it.
+        # No probation: it has served before, and must not fall back to the release it replaces.
         gates=Gates(probation_s=0),
-        allow_interface_change=past.sequence < max(since, lineage.interface_since),
+        allow_interface_change=past.sequence < max(since, builder.interface_since),
     )
     return await publish_and_confirm(ctx, deployment, waiting)
 
 
 def _check_no_halt_is_meant(ctx: DeployContext, own: steps.Steps, current: Deployment) -> None:
-    """Whoever comes a moment late, or names the wrong target, would lose the good release too."""
+    """Refuse a rollback that was probably meant to halt a rollout.
+
+    Just after a halt, or with the wrong target, it would roll back the good release too.
+    """
     further = f"To go back from version {current.version}, name a version (--to)"
     if halt := own.halt():
         raise Rejected(
@@ -98,7 +101,7 @@ async def remove(ctx: DeployContext, pin: bool, waiting: Waiting) -> Outcome:
     reported = any(ctx.model in device.models for device in ctx.view.addressed(ctx.target))
     if not (reported or ctx.view.desired.get(ctx.model)):
         raise Rejected(Code.NOT_FOUND, f"there is no model named {ctx.model}")
-    return await publish_and_confirm(ctx, ctx.lineage().deployment(action=REMOVE, pin=pin), waiting)
+    return await publish_and_confirm(ctx, ctx.builder().deployment(action=REMOVE, pin=pin), waiting)
 
 
 async def withdraw(ctx: DeployContext, waiting: Waiting) -> Outcome:
@@ -106,8 +109,8 @@ async def withdraw(ctx: DeployContext, waiting: Waiting) -> Outcome:
     withdrawn = own and own.deployment.action == WITHDRAW
     if withdrawn or ctx.target not in ctx.view.desired.get(ctx.model, {}):
         raise Rejected(Code.NOT_FOUND, f"{ctx.target} has no claim on {ctx.model} to withdraw")
-    outcome = await publish_and_confirm(ctx, ctx.lineage().deployment(action=WITHDRAW), waiting)
+    outcome = await publish_and_confirm(ctx, ctx.builder().deployment(action=WITHDRAW), waiting)
     claims = ctx.claims()
-    if not any(obeyed(device, claims) for device in ctx.view.addressed(ctx.target)):
+    if not any(winning_claim(device, claims) for device in ctx.view.addressed(ctx.target)):
         ctx.note("no other claim stands, so devices keep what they serve; `remove` takes it away")
     return outcome

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from modeldrop.fleet.broker.view import Device, UnverifiedDeployment, View, Wanted
+from modeldrop.fleet.deploy.confirm import DeviceState
 from modeldrop.fleet.rollout.steps import Steps, rollout_sequence
-from modeldrop.fleet.rollout.waves import QUEUED, member, obeyed
+from modeldrop.fleet.rollout.waves import wave_result, winning_claim
 from modeldrop.protocol.deployment import SERVE, Deployment
 
 
@@ -38,21 +39,21 @@ class Snapshot:
 
 def snapshot(view: View) -> Snapshot:
     """It shares nothing that changes with the view, so another thread may read it."""
-    wishes = {model: sightings(view, model) for model in sorted(view.desired)}
+    desired = {model: unverified_by_target(view, model) for model in sorted(view.desired)}
     devices = {
         name: replace(
             device,
             models=dict(device.models),
             unreadable=dict(device.unreadable),
-            wanted=dict(_wanted(device, wishes)),
+            wanted=dict(_wanted(device, desired)),
         )
         for name, device in sorted(view.devices.items())
     }
-    running = tuple(one for newest in wishes.values() for one in rollouts(view, newest))
+    running = tuple(one for newest in desired.values() for one in rollouts(view, newest))
     return Snapshot(devices, running, view.problem)
 
 
-def sightings(view: View, model: str) -> dict[str, UnverifiedDeployment]:
+def unverified_by_target(view: View, model: str) -> dict[str, UnverifiedDeployment]:
     return {seen.deployment.target: seen for seen in view.unverified(model)}
 
 
@@ -78,35 +79,41 @@ def rollouts(view: View, newest: Mapping[str, UnverifiedDeployment]) -> Iterator
             "halted" if halt else "unfinished",
             last.rollout.waves,
             last.rollout.wave,
-            dict(sorted(states.items())),
+            {str(state): count for state, count in sorted(states.items())},
             halt.reason if halt else None,
         )
 
 
 def _in_no_wave(device: Device, newest: Mapping[str, UnverifiedDeployment], halted: bool) -> str:
-    if (seen := obeyed(device, newest)) and seen.deployment.pin:
-        return "pinned"
-    return "untouched" if halted else QUEUED if device.state == "online" else "offline"
+    if (seen := winning_claim(device, newest)) and seen.deployment.pin:
+        return DeviceState.PINNED
+    return (
+        DeviceState.UNTOUCHED
+        if halted
+        else DeviceState.QUEUED
+        if device.state == "online"
+        else DeviceState.OFFLINE
+    )
 
 
 def _in_a_wave(device: Device, step: Deployment) -> str:
     assert step.rollout
     if not step.rollout.halt:
-        return member(device, step, None).state
+        return wave_result(device, step, None).state
     report = device.models.get(step.model)
     serves = report.serving.release if report and report.serving else None
     if serves == step.release:
-        return "rolled_back"
-    return "waiting" if device.state == "online" else "offline"
+        return DeviceState.ROLLED_BACK
+    return DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
 
 
 def _wanted(
-    device: Device, wishes: Mapping[str, Mapping[str, UnverifiedDeployment]]
+    device: Device, desired: Mapping[str, Mapping[str, UnverifiedDeployment]]
 ) -> Iterator[tuple[str, Wanted]]:
     if device.status is None:
         return  # its groups are not known
-    for model, newest in wishes.items():
-        if seen := obeyed(device, newest):
+    for model, newest in desired.items():
+        if seen := winning_claim(device, newest):
             d = seen.deployment
             version, release = (d.version, d.release) if d.action == SERVE else (None, None)
             yield model, Wanted(version, release, d.target, d.sequence, d.pin)

@@ -12,8 +12,8 @@ from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.topics import ALL
 from modeldrop.tools.demo.digits import deck
+from modeldrop.tools.demo.environment import DEVICE, Environment
 from modeldrop.tools.demo.forgery import forge
-from modeldrop.tools.demo.stage import DEVICE, Stage
 from modeldrop.tools.demo.stream import Stream, Tally
 
 MODEL = "digits"
@@ -22,18 +22,18 @@ _FILES = Path(__file__).parent
 _PICTURES = 200
 
 
-def play(stage: Stage, tell: Callable[[str], None]) -> Tally:
+def run(env: Environment, say: Callable[[str], None]) -> Tally:
     """Raises if a job fails, or if the forgery is believed."""
-    first = _push(stage, "v1", tell)
-    tell("Streaming pictures of digits.")
-    with Stream(stage.client, DEVICE, MODEL, deck(_PICTURES)) as stream:
+    first = _push(env, "v1", say)
+    say("Streaming pictures of digits.")
+    with Stream(env.client, DEVICE, MODEL, deck(_PICTURES)) as stream:
         stream.let_run(_PICTURES)
         before = stream.tally.answered.total()
-        second = _push(stage, "v2", tell)
-        tell(f"  Pictures answered during that push: {stream.tally.answered.total() - before}.")
+        second = _push(env, "v2", say)
+        say(f"  Pictures answered during that push: {stream.tally.answered.total() - before}.")
         stream.let_run(_PICTURES // 2)
 
-        tell("Publishing a forged deployment, which would bring v1 back.")
+        say("Publishing a forged deployment, which would bring v1 back.")
         downgrade = Deployment(
             target=ALL,
             model=MODEL,
@@ -41,17 +41,17 @@ def play(stage: Stage, tell: Callable[[str], None]) -> Tally:
             release=first.release,
             version=first.version,
         )
-        event = asyncio.run(forge(load_config(stage.config), downgrade, stage.key_id))
+        event = asyncio.run(forge(load_config(env.config), downgrade, env.key_id))
         if event.event != "refused":
             raise Rejected(Code.CONFLICT, f"{event.device} believed a forged deployment")
-        tell(f"  {event.device} refused it ({event.code}): {event.detail}.")
+        say(f"  {event.device} refused it ({event.code}): {event.detail}.")
         stream.let_run(_PICTURES // 2)
-    serving = stage.client.status()[DEVICE].models[MODEL].serving
-    tell(f"  It serves {serving.version if serving else 'nothing'}.")
+    serving = env.client.status()[DEVICE].models[MODEL].serving
+    say(f"  It serves {serving.version if serving else 'nothing'}.")
     return stream.tally
 
 
-def leave_props(folder: Path) -> None:
+def copy_examples(folder: Path) -> None:
     """Put the models, their recipe and a picture of each digit where a user can try them."""
     for path in [*_FILES.glob("*.tflite"), _FILES / RECIPE]:
         shutil.copy(path, folder)
@@ -59,13 +59,13 @@ def leave_props(folder: Path) -> None:
         (folder / f"{label}.png").write_bytes(picture)
 
 
-def _push(stage: Stage, version: str, tell: Callable[[str], None]) -> Outcome:
+def _push(env: Environment, version: str, say: Callable[[str], None]) -> Outcome:
     model = _FILES / f"{MODEL}-{version}.tflite"
-    tell(f"Signing and pushing {MODEL} {version} ({model.stat().st_size / 1024:.0f} KiB).")
+    say(f"Signing and pushing {MODEL} {version} ({model.stat().st_size / 1024:.0f} KiB).")
     began = time.monotonic()
-    outcome = stage.client.push(
+    outcome = env.client.push(
         model,
-        key=stage.key,
+        key=env.key,
         to=ALL,
         name=MODEL,
         version=version,
@@ -73,7 +73,5 @@ def _push(stage: Stage, version: str, tell: Callable[[str], None]) -> Outcome:
         probation=0,
     )
     for device in outcome.devices:
-        tell(
-            f"  {device.device} serves it after {time.monotonic() - began:.1f} s: {device.detail}."
-        )
+        say(f"  {device.device} serves it after {time.monotonic() - began:.1f} s: {device.detail}.")
     return outcome

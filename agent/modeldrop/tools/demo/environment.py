@@ -1,4 +1,4 @@
-"""Everything that the demo runs on: a broker, a key, a real daemon and a client."""
+"""What the demo runs on: a broker, a key, a real daemon and a client."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _STOP_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True)
-class Stage:
+class Environment:
     folder: Path
     port: int
     url: str
@@ -33,7 +33,7 @@ class Stage:
 
 
 @contextlib.contextmanager
-def set_up() -> Iterator[Stage]:
+def set_up() -> Iterator[Environment]:
     """Yields once the device is ready, and leaves nothing behind."""
     # Settings for a real fleet must not send the demo's models there.
     for name in [name for name in os.environ if name.startswith("MODELDROP_")]:
@@ -59,7 +59,7 @@ def set_up() -> Iterator[Stage]:
             if daemon.poll() is not None or time.monotonic() > deadline:
                 said = log.read_text(errors="replace").strip()
                 raise Unavailable(Code.TIMEOUT, f"the daemon did not become ready:\n{said}")
-        yield Stage(folder, port, url, config, key, key_id, client, daemon)
+        yield Environment(folder, port, url, config, key, key_id, client, daemon)
 
 
 def _stop(daemon: subprocess.Popen[bytes]) -> None:
