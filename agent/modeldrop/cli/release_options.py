@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from modeldrop.cli.options import Group
+from modeldrop.fleet.deploy.options import DEFAULT_GATES, DEFAULT_SHADOW
 
 
 class Until(StrEnum):
@@ -69,10 +70,10 @@ class Naming(Group):
 class Gating(Group):
     probation: Annotated[
         float, Option(min=0, metavar="SECONDS", help="While a fault brings back the last version.")
-    ] = 60
+    ] = DEFAULT_GATES.probation_s
     probation_jobs: Annotated[
         int, Option(min=0, metavar="N", help="Good jobs before probation ends; samples count.")
-    ] = 3
+    ] = DEFAULT_GATES.probation_jobs
     max_latency_ms: Annotated[
         float | None, Option(metavar="MS", help="Reject it where an inference takes longer.")
     ] = None
@@ -83,10 +84,12 @@ class Gating(Group):
         float | None,
         Option(min=0, max=1, metavar="AGREEMENT", help="First compare it on live jobs, e.g. 0.95."),
     ] = None
-    shadow_jobs: Annotated[int, Option(min=1, metavar="N", help="How many to compare.")] = 50
+    shadow_jobs: Annotated[int, Option(min=1, metavar="N", help="How many to compare.")] = (
+        DEFAULT_SHADOW.jobs
+    )
     shadow_share: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="The share of live jobs that it sees.")
-    ] = 0.25
+    ] = DEFAULT_SHADOW.share
     allow_interface_change: Annotated[
         bool, Option("--allow-interface-change", help="Let names, shapes or types change.")
     ] = False

@@ -9,13 +9,14 @@ from typing import Any, TypedDict, TypeVar
 from pydantic import ValidationError
 
 from modeldrop.fleet.release.build import ReleaseInputs
-from modeldrop.protocol.deployment import Gates
+from modeldrop.protocol.deployment import Gates, Shadow
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import Schema, first_problem
 from modeldrop.transport.mirror import check_mirror
 
 StrPath = str | os.PathLike[str]
 S = TypeVar("S", bound=Schema)
+DEFAULT_GATES, DEFAULT_SHADOW = Gates(), Shadow(agreement=1)
 
 
 class ReleaseOptions(TypedDict, total=False):
@@ -82,13 +83,13 @@ def read_options(
     )
     shadow = {
         "agreement": options.get("shadow"),
-        "jobs": options.get("shadow_jobs", 50),
-        "share": options.get("shadow_share", 0.25),
+        "jobs": options.get("shadow_jobs", DEFAULT_SHADOW.jobs),
+        "share": options.get("shadow_share", DEFAULT_SHADOW.share),
     }
     gates = checked(
         Gates,
-        probation_s=options.get("probation", 60.0),
-        probation_jobs=options.get("probation_jobs", 3),
+        probation_s=options.get("probation", DEFAULT_GATES.probation_s),
+        probation_jobs=options.get("probation_jobs", DEFAULT_GATES.probation_jobs),
         max_latency_ms=options.get("max_latency_ms"),
         max_memory_mib=options.get("max_memory_mib"),
         shadow=None if shadow["agreement"] is None else shadow,
