@@ -8,7 +8,7 @@ import orjson
 
 from modeldrop.runtimes.base import DTYPES, Array, TensorSpec
 from modeldrop.worker import tensors
-from modeldrop.worker.tasks.detection import overlap
+from modeldrop.worker.tasks.heads.base import overlap
 
 _MAX_DISTANCE = 0.1
 _MIN_OVERLAP = 0.5

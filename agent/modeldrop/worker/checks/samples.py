@@ -27,7 +27,8 @@ from modeldrop.worker.checks.compare import (
 )
 from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.runner import Runner
-from modeldrop.worker.tasks.base import Classification, Prediction
+from modeldrop.worker.tasks.base import Prediction
+from modeldrop.worker.tasks.classification import Classification
 
 if TYPE_CHECKING:
     from modeldrop.worker.handler import RequestHandler

@@ -7,23 +7,19 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import Recipe, TaskName
 from modeldrop.runtimes.base import Array, Signature
 from modeldrop.worker.decode.image import Geometry, Placement
-from modeldrop.worker.tasks.base import (
-    Classification,
-    Embedding,
-    Keypoints,
-    Labels,
-    Reconstruction,
-    Task,
-    is_point_list,
-    misfit,
-)
-from modeldrop.worker.tasks.detection import SsdDetection, YoloDetection, has_ssd_head
+from modeldrop.worker.tasks.anomaly import Reconstruction
+from modeldrop.worker.tasks.base import Labels, Task, misfit
+from modeldrop.worker.tasks.classification import Classification
+from modeldrop.worker.tasks.detection import Detection
+from modeldrop.worker.tasks.embedding import Embedding
+from modeldrop.worker.tasks.heads.ssd import has_ssd_head
+from modeldrop.worker.tasks.keypoints import Keypoints, is_point_list
 from modeldrop.worker.tasks.segmentation import Segmentation
 from modeldrop.worker.tensors import MAX_BATCH, described
 
-_TASKS: dict[TaskName, type[Task]] = {
+TASKS: dict[TaskName, type[Task]] = {
     "classification": Classification,
-    "detection": YoloDetection,
+    "detection": Detection,
     "segmentation": Segmentation,
     "keypoints": Keypoints,
     "embedding": Embedding,
@@ -42,17 +38,13 @@ def make_task(
     """`outputs` are from a trial run. Labels alone are enough where the shapes leave no doubt."""
     if recipe.task is None and recipe.detection is None and labels is None:
         return None
-    name = recipe.task or _evident_task(recipe, labels, signature, outputs)
-    kind = _TASKS[name]
-    head = recipe.detection and recipe.detection.head
-    if name == "detection" and (head == "ssd" if head else has_ssd_head(outputs)):
-        kind = SsdDetection
-    task = kind(recipe, labels, signature, geometry)
+    name = recipe.task or evident_task(recipe, labels, signature, outputs)
+    task = TASKS[name](recipe, labels, signature, geometry)
     task.fit(outputs)
     return task
 
 
-def _evident_task(
+def evident_task(
     recipe: Recipe, labels: Labels, signature: Signature, outputs: Mapping[str, Array]
 ) -> TaskName:
     if recipe.detection or has_ssd_head(outputs):
@@ -74,7 +66,7 @@ def _evident_task(
     gives = ", ".join(map(described, signature.outputs))
     raise misfit(
         f"{len(labels or ())} labels do not show how to read {gives}: "
-        f"give a --recipe with a task ({', '.join(_TASKS)})"
+        f"give a --recipe with a task ({', '.join(TASKS)})"
     )
 
 

@@ -37,10 +37,10 @@ class Segmentation(Task):
             return np.asarray(planes[0])
         if len(planes) > 1:
             return np.asarray(planes.argmax(axis=0))
-        chances = dequantize(planes[0], self._spec)
-        if self.recipe.activation == "sigmoid" or chances.min() < 0 or chances.max() > 1.001:
-            chances = sigmoid(chances)
-        return np.asarray(chances > 0.5)
+        scores = dequantize(planes[0], self._spec)
+        if self.recipe.activation == "sigmoid" or scores.min() < 0 or scores.max() > 1.001:
+            scores = sigmoid(scores)
+        return np.asarray(scores > 0.5)
 
     def read(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
@@ -58,12 +58,12 @@ class Segmentation(Task):
             )
         ]
         shares = np.bincount(mask.ravel())[:unseen] / mask.size
-        best = (-shares).argsort(kind="stable")[: self.top_k]
-        ranked = zip(best.tolist(), shares[best].tolist(), strict=True)
         png = io.BytesIO()
         Image.fromarray(mask).save(png, "PNG", compress_level=3)
         return {
-            "predictions": [self.prediction(i, s) for i, s in ranked if s and s >= self.threshold],
+            "predictions": [
+                self.prediction(i, float(shares[i])) for i in self.best(shares) if shares[i]
+            ],
             "mask": binascii.b2a_base64(png.getbuffer(), newline=False).decode(),
         }
 
