@@ -3,21 +3,25 @@ answers. Standard library only: workers import this.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from modeldrop.protocol import features
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.text import printable
 
 TaskName = Literal[
     "classification", "detection", "segmentation", "keypoints", "embedding", "reconstruction"
 ]
+HeadName = Literal["ssd", "yolov5", "yolov8"]
 NumberType = Literal[
     "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64"
 ]
 _MAX_SIDE = 8192
+# In `requires`, 0.1.0 knows its keys and none of their values.
+_FIRST_KEYS = {name for name in features.ORIGINAL if "=" not in name}
 
 
 def _demand(holds: bool, rule: str) -> None:
@@ -83,7 +87,7 @@ class Raw:
 
 @dataclass(frozen=True)
 class Detection:
-    head: Literal["ssd", "yolov5", "yolov8"] | None = None
+    head: HeadName | None = None
     iou: float = 0.45
     box_units: Literal["fractions", "pixels"] | None = None
     classes_output: str | None = None
@@ -132,7 +136,7 @@ def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
             "upgrade it",
         )
     required = _convert(tuple[str, ...], document.get("requires", ()), "requires", strict)
-    if unknown := sorted(set(required) - set(_keys(Recipe))):
+    if unknown := sorted(set(required) - set(features.offered(Recipe))):
         raise Rejected(
             Code.UNSUPPORTED,
             f"the recipe requires {printable(', '.join(unknown))}, which this modeldrop lacks: "
@@ -142,13 +146,25 @@ def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
     return recipe
 
 
-def _keys(table: Any, prefix: str = "") -> list[str]:
-    keys = []
-    for field in fields(table):
-        keys.append(prefix + field.name)
-        for kind in filter(is_dataclass, get_args(field.type)):
-            keys += _keys(kind, f"{field.name}.")
-    return keys
+def new_features() -> tuple[str, ...]:
+    """What this modeldrop reads in a recipe and 0.1.0 does not. A device announces these."""
+    return tuple(name for name in features.offered(Recipe) if name not in features.ORIGINAL)
+
+
+def with_requirements(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe, with each new feature that it uses in `requires`. A device that lacks one then
+    refuses the release, where it would otherwise ignore the key and give wrong answers."""
+    recipe = read_recipe(document, strict=True)
+    needed = set(features.used(document, recipe)).intersection(new_features())
+    if needed <= set(recipe.requires):
+        return dict(document)
+    return {**document, "requires": sorted(needed.union(recipe.requires))}
+
+
+def lacking(document: Mapping[str, Any], supports: Collection[str]) -> list[str]:
+    """What a recipe requires that a device, which announces `supports`, cannot read."""
+    required = _convert(tuple[str, ...], document.get("requires", ()), "requires", False)
+    return [name for name in required if name not in supports and name not in _FIRST_KEYS]
 
 
 def _convert(kind: Any, value: Any, place: str, strict: bool) -> Any:
@@ -191,6 +207,6 @@ def _nearest(key: str) -> str:
     from difflib import SequenceMatcher  # Only `push` gets here.
 
     return max(
-        [*_keys(Recipe), "labels"],
+        [*(known for known in features.offered(Recipe) if "=" not in known), "labels"],
         key=lambda known: SequenceMatcher(None, key, known.rpartition(".")[2]).ratio(),
     )

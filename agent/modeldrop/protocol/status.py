@@ -33,6 +33,8 @@ class Status(Schema):
     cpu: Cpu | None = None
     runtimes: dict[str, str] = {}
     keys: tuple[str, ...] = ()
+    supports: tuple[str, ...] = ()
+    """What it accepts in a recipe's `requires`, beyond what release 0.1.0 does."""
 
     def platform(self) -> Platform | None:
         if self.cpu is None:

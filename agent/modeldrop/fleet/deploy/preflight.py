@@ -13,7 +13,10 @@ from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.interface import interface_change
+from modeldrop.protocol.recipe import lacking
 from modeldrop.protocol.signing import sign
+
+_MAX_NAMED = 20
 
 
 def default_name(inputs: ReleaseInputs) -> str:
@@ -46,7 +49,22 @@ async def checked_release(
         if built.interface and not deploy_options.allow_interface_change:
             check_interface(ctx, built.interface)
         sign(deployment_of(ctx, built, deploy_options), ctx.signer.private)
+        name_outdated_devices(ctx, built.release.recipe)
         yield built
+
+
+def name_outdated_devices(ctx: DeployContext, recipe: Mapping[str, Any]) -> None:
+    """A version number would not tell, so this goes by what each device announces."""
+    devices: dict[str, list[str]] = {}
+    for device in ctx.view.addressed(ctx.target):
+        if device.status and (missing := lacking(recipe, device.status.supports)):
+            devices.setdefault(", ".join(missing), []).append(device.name)
+    for needs, names in devices.items():
+        more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+        ctx.note(
+            f"{', '.join(sorted(names)[:_MAX_NAMED])}{more} will refuse this release as "
+            f"unsupported, since it requires {needs}: upgrade modeldrop there"
+        )
 
 
 def deployment_of(

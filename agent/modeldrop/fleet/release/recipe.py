@@ -12,7 +12,7 @@ from typing import Any
 from modeldrop.fleet.release.labels import Labels, checked_labels, parse_labels, shift_labels
 from modeldrop.fleet.release.tflite_metadata import MAX_LABEL_BYTES, Embedded, read_embedded
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.recipe import read_recipe
+from modeldrop.protocol.recipe import read_recipe, with_requirements
 from modeldrop.protocol.text import printable
 
 _MAX_RECIPE_BYTES = 1 << 20
@@ -76,7 +76,7 @@ def prepare(
         raise _bad(
             "mean and std are for pixels of 0 to 255, and these look like 0 to 1: multiply by 255"
         )
-    return Prepared({"format": 1} | document if document else {}, names, notes)
+    return Prepared(with_requirements({"format": 1} | document) if document else {}, names, notes)
 
 
 def _add_scaling(
