@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self, cast
 
 from modeldrop.pool import replies
 from modeldrop.protocol.errors import Code, error_for
+from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Failure, Kind
 
@@ -112,7 +113,8 @@ class Worker(asyncio.BufferedProtocol):
         if len(self.pending) == 1:
             self._watch(timeout_s)
             # A large copy costs more in page faults than a second system call does.
-            for part in (head, memoryview(body)) if len(body) > _SOCKET_BYTES else (head + body,):
+            large = len(body) > LARGE_PAYLOAD_BYTES
+            for part in (head, memoryview(body)) if large else (head + body,):
                 self._transport.write(part)
             return
         # It has work in hand, so these can share a system call with those that follow.

@@ -13,6 +13,7 @@ from paho.mqtt.properties import Properties
 from modeldrop.config.loading import read_secret
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.transport.mqtt.capabilities import Capabilities
 
 CONNECT_TIMEOUT_S = 20.0
 RECEIVE_MAXIMUM = 65_535
@@ -30,7 +31,9 @@ class ClientOptions:
 class Control(paho.Client):
     """A paho client that never touches its socket once that is open: a `Link` feeds it."""
 
-    def __init__(self, config: Config, identity: ClientOptions, v5: bool) -> None:
+    def __init__(
+        self, config: Config, identity: ClientOptions, v5: bool, known: Capabilities
+    ) -> None:
         self.written: list[bytes] = []
         self.next_id: Callable[[], int] = lambda: 1
         self._unread = b""
@@ -44,7 +47,7 @@ class Control(paho.Client):
             reconnect_on_failure=False,
         )
         if identity.will:
-            self.will_set(*identity.will(), qos=1, retain=True)
+            self.will_set(*identity.will(), qos=min(1, known.max_qos), retain=known.retain)
 
     def dial(self) -> Any:
         """Blocks until the socket is open. Secrets are read each time, so they can be renewed."""

@@ -13,7 +13,9 @@ from paho.mqtt.client import WebsocketConnectionError
 
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.transport.mqtt import codec
+from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions, Control
 
@@ -23,6 +25,8 @@ _WEBSOCKET_FRAME_BYTES = 16 * 1024
 _TRIAL_S = 5.0
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _UNSUPPORTED_VERSION, _NOT_ALLOWED_IN = 0x84, (0x85, 0x86, 0x87, 0x8A, 0x8C)
+_NO_RETAIN, _NO_QOS = 0x9A, 0x9B
+_QUICKACK = getattr(socket, "TCP_QUICKACK", None)  # only Linux has it
 
 
 class WrongVersion(Unavailable):
@@ -31,6 +35,13 @@ class WrongVersion(Unavailable):
 
 class Unanswered(Unavailable):
     """The broker hung up on CONNECT or said nothing, as one that lacks this version may."""
+
+
+class WillRefused(Unavailable):
+    """The broker lacks the retained messages or the QoS that our will asks for."""
+
+    lacks: dict[str, Any]
+    """The fields of `Capabilities` that the refusal shows."""
 
 
 class Listener(Protocol):
@@ -49,7 +60,7 @@ class Link:
         self.v5 = v5
         self.resumed = False
         self.window = 20
-        self.max_packet_bytes = codec.MAX_PACKET_BYTES
+        self.capabilities = Capabilities()
         self.backlog_bytes = 0
         self.received_bytes = 0
         self.quick_acks = True
@@ -91,9 +102,11 @@ class Link:
         listener: Listener,
         *,
         trial: bool = False,
+        known: Capabilities | None = None,
     ) -> Self:
         """A `trial` of a version gives up on silence sooner: after ten times what dialling took."""
-        broker, control, began = identity.endpoint, Control(config, identity, v5), time.monotonic()
+        broker, began = identity.endpoint, time.monotonic()
+        control = Control(config, identity, v5, known or Capabilities())
         try:
             link = cls(control, await _dial(control), v5, listener)
         except ssl.SSLCertVerificationError as error:
@@ -114,6 +127,10 @@ class Link:
             link.close("it did not open")
             raise
         return link
+
+    @property
+    def max_packet_bytes(self) -> int:
+        return self.capabilities.max_packet_bytes
 
     @property
     def is_midway(self) -> bool:
@@ -165,7 +182,7 @@ class Link:
             if not self._sending:
                 # A large payload goes by itself: copying it would cost more than a system call.
                 queued = self._queued
-                large = (n for n, data in enumerate(queued) if len(data) > _BUFFER_BYTES)
+                large = (n for n, data in enumerate(queued) if len(data) > LARGE_PAYLOAD_BYTES)
                 count = next(large, len(queued)) or 1
                 self._sending = memoryview(b"".join(queued[:count]))
                 del queued[:count]
@@ -210,7 +227,7 @@ class Link:
             return
         self.resumed = flags.session_present
         self.window = min(getattr(offer, "ReceiveMaximum", self.window), 256)
-        self.max_packet_bytes = getattr(offer, "MaximumPacketSize", self.max_packet_bytes)
+        self.capabilities = Capabilities.announced(offer)
         self._keepalive_s = getattr(offer, "ServerKeepAlive", 0) or self._keepalive_s
         self._accepted.set_result(reason)
         self._loop.remove_reader(self._fd)
@@ -230,6 +247,10 @@ class Link:
                 Code.BROKER_REFUSED,
                 f"{broker} refused the connection: {reason} (check username and password_file)",
             )
+        if reason.value in (_NO_RETAIN, _NO_QOS):
+            refused = WillRefused(Code.BROKER_REFUSED, f"{broker} refused the connection: {reason}")
+            refused.lacks = {"retain": False} if reason.value == _NO_RETAIN else {"max_qos": 0}
+            raise refused
         if reason.is_failure:
             kind = WrongVersion if reason.value == _UNSUPPORTED_VERSION else Unavailable
             raise kind(Code.BROKER_UNREACHABLE, f"{broker} refused the connection: {reason}")
@@ -271,7 +292,8 @@ class Link:
                 if self.closed.done():
                     break
                 # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, self.quick_acks)
+                if _QUICKACK:
+                    self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, self.quick_acks)
                 if self._plain or not self._started or not self._stream.pending():
                     break
         except _WOULD_BLOCK:

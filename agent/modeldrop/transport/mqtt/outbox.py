@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.transport.mqtt import codec
+from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.connection import Link
 from modeldrop.transport.mqtt.rate_limit import TokenBucket
 
 Done = Callable[[ModeldropError | None], None]
-_SMALL_BYTES = 32 * 1024
-"""Copying this much costs less than a system call."""
 _REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
 
 
@@ -27,6 +27,8 @@ class Outgoing:
     """How many connections may end with it in flight."""
     qos: int = 1
     """A QoS 0 message waits here only for its turn under a pace."""
+    strict: bool = False
+    """Whether to fail where the broker lacks its QoS or retention, in place of doing without."""
     suspect: bool = False
 
     @property
@@ -52,6 +54,16 @@ class Outbox:
         self.size_bytes += message.size
         self._waiting.append(message)
 
+    def withdraw(self, message: Outgoing) -> bool:
+        message.done = None
+        try:
+            self._waiting.remove(message)
+        except ValueError:
+            message.lives = 1
+            return False
+        self.size_bytes -= message.size
+        return True
+
     def pump(self, link: Link) -> None:
         waiting, in_flight = self._waiting, self.in_flight
         while waiting and len(in_flight) < link.window:
@@ -63,21 +75,30 @@ class Outbox:
                     self._timer = asyncio.get_running_loop().call_later(pause_s, self._turn_came)
                 return
             message = waiting.popleft()
-            packet_id = self._next_id() if message.qos else 0
+            packet_id = self._next_id() if message.qos and link.capabilities.max_qos else 0
             if error := self.write(link, message, packet_id):
                 self._finish(message, error)
-            elif message.qos:
+            elif packet_id:
                 in_flight[packet_id] = message
+            elif message.qos:
+                self._finish(message, None)
             else:
                 self.size_bytes -= message.size
 
     def write(self, link: Link, message: Outgoing, packet_id: int) -> ModeldropError | None:
-        props, payload = message.props if link.v5 else None, message.payload
-        head = codec.publish_head(message.topic, len(payload), packet_id, message.retain, props)
-        size, limit = len(head) + len(payload), min(link.max_packet_bytes, self._max_packet_bytes)
+        props, payload, able = (
+            message.props if link.v5 else None,
+            message.payload,
+            link.capabilities,
+        )
+        if message.strict and (lacks := able.lacking(retain=message.retain, qos=message.qos)):
+            return lacks[0]
+        retain = message.retain and able.retain
+        head = codec.publish_head(message.topic, len(payload), packet_id, retain, props)
+        size, limit = len(head) + len(payload), min(able.max_packet_bytes, self._max_packet_bytes)
         if size > limit:
-            return Rejected(Code.TOO_LARGE, f"it has {size} bytes and the broker takes {limit}")
-        if size > _SMALL_BYTES:
+            return Capabilities(max_packet_bytes=limit).lacking(packet_bytes=size)[0]
+        if size > LARGE_PAYLOAD_BYTES:
             link.write(head)
             link.write(payload)
         else:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from modeldrop.aio import Backoff
 from modeldrop.config.settings import Config
-from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.transport.mqtt.acks import Receipt, Receipts
+from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions
-from modeldrop.transport.mqtt.connection import Link, Unanswered, WrongVersion
+from modeldrop.transport.mqtt.connection import Link, Unanswered, WillRefused, WrongVersion
 from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,10 @@ class Session:
         self.link: Link | None = None
         self.error: ModeldropError | None = None
         """Why the last attempt to connect failed."""
+        self.capabilities = Capabilities()
+        """What the broker announced on the last connection."""
         self.denied: set[str] = set()
+        """Filters that the broker refused or cannot serve. `denial` says why."""
         self.congested = False
         """While set, producers should wait: QoS 0 messages may be dropped."""
         self.min_retry_s = 0.0
@@ -58,6 +62,7 @@ class Session:
         self._outbox.on_turn = self._pump
         self._receipts = Receipts()
         self._keep, self._holding, self._spoke_v5 = 0, False, False
+        self._retains = False
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
         self._requests: dict[int, Sequence[str]] = {}
@@ -65,16 +70,16 @@ class Session:
 
     async def connect(self) -> None:
         """One attempt, on MQTT 5 and then on 3.1.1."""
-        config, version = self._config, self._config.mqtt_version
+        version = self._config.mqtt_version
         # A broker that once spoke 5 and now hangs up is restarting, and 3.1.1 promises less.
         trial = version == "auto" and not self._spoke_v5
         try:
-            link = await Link.open(config, self.identity, version != "3.1.1", self, trial=trial)
+            link = await self._open(version != "3.1.1", trial)
         except (WrongVersion, Unanswered) as error:
             if version != "auto" or not (trial or isinstance(error, WrongVersion)):
                 raise
-            link = await Link.open(config, self.identity, False, self)
-        self._spoke_v5 = link.v5
+            link = await self._open(False, False)
+        self._spoke_v5, self.capabilities = link.v5, link.capabilities
         self.link, self.error, link.drained = link, None, self._check_relief
         keep = self._config.limits.max_unacked_jobs
         self._keep = keep if keep is not None else _KEEP_V5 if link.v5 else _KEEP_V311
@@ -83,6 +88,18 @@ class Session:
         self._outbox.pump(link)
         self.on_connect()
         link.start()
+
+    async def _open(self, v5: bool, trial: bool) -> Link:
+        """A broker that refuses our will is asked again with a will that needs less."""
+        known = Capabilities()
+        while True:
+            try:
+                return await Link.open(
+                    self._config, self.identity, v5, self, trial=trial, known=known
+                )
+            except WillRefused as refused:
+                if known == (known := known._replace(**refused.lacks)):
+                    raise
 
     async def run(self) -> None:
         """Stay connected until cancelled."""
@@ -130,6 +147,19 @@ class Session:
             self.denied.discard(topic_filter)
         self._request(unwanted, subscribe=False)
 
+    def denial(self, topic_filter: str) -> Rejected:
+        """Why a filter is in `denied`."""
+        if lacks := self.capabilities.lacking(filters=[topic_filter]):
+            return lacks[0]
+        return Rejected(Code.BROKER_REFUSED, f"the broker denies a subscription to {topic_filter}")
+
+    def problems(self) -> list[ModeldropError]:
+        """Why it cannot connect, and what the broker lacks or denies of what it was asked for."""
+        qos = max(self._filters.values(), default=0)
+        errors = [self.error, *self.capabilities.lacking(retain=self._retains, qos=qos)]
+        errors += map(self.denial, sorted(self.denied))
+        return list({str(error): error for error in errors if error}.values())
+
     async def settled(self) -> None:
         """Wait until the broker has answered every subscription. It sets no deadline."""
         await self._settled.wait()
@@ -150,9 +180,15 @@ class Session:
         props: bytes = b"",
         done: Done | None = None,
         lives: int = 5,
-    ) -> None:
-        """`done` learns the fate of a QoS 1 message, and of a QoS 0 one that is too large."""
-        message, link = Outgoing(topic, payload, retain, props, done, lives, qos), self.link
+        strict: bool = False,
+    ) -> Outgoing:
+        """`done` learns the fate of a QoS 1 message, and of a QoS 0 one that is too large.
+
+        Where the broker lacks QoS 1 or retained messages, a `strict` message fails by name.
+        Any other goes without them, so that a device can still say what is wrong.
+        """
+        message, link = Outgoing(topic, payload, retain, props, done, lives, qos, strict), self.link
+        self._retains |= retain
         if qos or (link and self._outbox.pace.is_limited and not self.congested):
             self._outbox.add(message)
             if link:
@@ -165,6 +201,16 @@ class Session:
             link and link.backlog_bytes > _CONGESTED_BYTES
         ):
             self.congested = True
+        return message
+
+    def withdraw(self, message: Outgoing) -> bool:
+        """Take back what `publish` returned: it is not sent from now on, and `done` is not called.
+
+        False if it is already on its way, or with the broker.
+        """
+        withdrawn = self._outbox.withdraw(message)
+        self._check_relief()
+        return withdrawn
 
     async def send(self, topic: str, payload: bytes, *, retain: bool, props: bytes = b"") -> None:
         """Publish at QoS 1, and wait until the broker has taken it."""
@@ -175,6 +221,7 @@ class Session:
             retain=retain,
             props=props,
             done=lambda error: None if fate.done() else fate.set_result(error),
+            strict=True,
         )
         if error := await fate:
             raise error
@@ -235,6 +282,11 @@ class Session:
     def _request(self, filters: Sequence[str], *, subscribe: bool) -> None:
         if self.link is None:
             return
+        # A broker hangs up on a kind of filter that it has said it lacks.
+        unserved = {f for f in filters if self.capabilities.lacking(filters=[f])}
+        filters = [f for f in filters if f not in unserved]
+        if subscribe:
+            self.denied |= unserved
         for start in range(0, len(filters), _FILTERS_PER_PACKET):
             batch = filters[start : start + _FILTERS_PER_PACKET]
             if subscribe:
