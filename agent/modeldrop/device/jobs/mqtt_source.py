@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.device.jobs.job import Job
+from modeldrop.device.jobs.mqtt_reply import MqttReply
 from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.protocol import topics as names
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import Address, Topics
 from modeldrop.transport.mqtt.codec import Message
@@ -70,6 +71,11 @@ class MqttJobSource:
             Code.BROKER_REFUSED,
             f"a message on {topic} does not come back, so jobs may not arrive: check the ACL",
         )
+
+    def problems(self) -> list[ModeldropError]:
+        """All that health should say of the job connections."""
+        found = [self.probe_failure(), *(p for s in self.sessions for p in s.problems())]
+        return list({str(error): error for error in found if error}.values())
 
     def share(self, models: Collection[str]) -> None:
         """Take part in our groups' work for exactly these models."""
@@ -140,7 +146,8 @@ class MqttJobSource:
             tail = "/".join(levels[: names.MAX_TAIL_LEVELS])[:_MAX_TAIL_CHARS] or None
             topic = self._topics.results(names.device_target(self._device), stream.model, tail)
             info = JobInfo(next(self._ids), time.monotonic(), None, message.user, message.topic)
-            job = Job(self._shared, stream.model, tail, message.payload, info, 0, topic)
+            reply = MqttReply(self._shared, stream.model, info, 0, topic)
+            job = Job(stream.model, tail, message.payload, info, reply)
             if message.discarded_bytes:
                 route.fail(job, self._too_large(message))
             else:
@@ -153,21 +160,21 @@ class MqttJobSource:
         if misaddressed:
             model, tail = model[:64], None
         deadline = None if message.expiry_s is None else now + max(message.expiry_s, 0.5)
-        job = Job(
+        info = JobInfo(tail or next(self._ids), now, deadline, message.user)
+        reply = MqttReply(
             session,
             model,
-            tail,
-            message.payload,
-            JobInfo(tail or next(self._ids), now, deadline, message.user),
+            info,
             1 if message.qos else 0,
             self._topics.results(target, model, tail),
             None,
             message.correlation,
             message.receipt,
         )
-        reply = message.response_topic
-        if reply and reply.startswith(self._replies) and names.is_publishable(reply):
-            job.reply_topic = reply
+        asked = message.response_topic
+        if asked and asked.startswith(self._replies) and names.is_publishable(asked):
+            reply.response_topic = asked
+        job = Job(model, tail, message.payload, info, reply)
         route = self._routes.get(model)
         if misaddressed or (tail and tail.count("/") >= names.MAX_TAIL_LEVELS):
             job.fail(

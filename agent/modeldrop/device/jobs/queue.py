@@ -107,10 +107,10 @@ class JobQueue:
             # A frame goes only to an idle worker, so that it is the newest when it starts.
             if frames and (self._frame_is_next or not queue):
                 source = next(iter(frames))
-                if frames[source].session.congested or not (worker := pool.pick(1)):
+                if frames[source].reply_to.congested or not (worker := pool.pick(1)):
                     return
                 job, self._frame_is_next = frames.pop(source), False
-            elif queue and not queue[0].session.congested and (worker := pool.pick(pool.depth)):
+            elif queue and not queue[0].reply_to.congested and (worker := pool.pick(pool.depth)):
                 job, self._frame_is_next = queue.popleft(), True
             else:
                 return

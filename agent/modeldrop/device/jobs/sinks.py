@@ -8,7 +8,6 @@ from modeldrop.config.settings import Capture
 from modeldrop.device.jobs.job import Job
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.topics import Topics
-from modeldrop.transport.mqtt import codec
 from modeldrop.worker.ipc import ResultInfo
 
 _DAY_S = 86400
@@ -22,7 +21,7 @@ class LabelSink:
         # An empty message says that nothing was found.
         label = ResultInfo(*reply.meta).label or ""
         topic = self._topics.labels(self._device, job.model, job.tail)
-        job.session.publish(topic, label.encode(errors="replace"), qos=job.qos)
+        job.reply_to.publish(topic, label.encode(errors="replace"))
 
 
 class CaptureSink:
@@ -38,14 +37,10 @@ class CaptureSink:
             return
         if now >= self._day_ends:
             self._day_ends, self._left_bytes = now + _DAY_S, self._band.bytes_per_day
-        if len(job.payload) > self._left_bytes or job.session.congested:
+        if len(job.payload) > self._left_bytes or job.reply_to.congested:
             return
         self._left_bytes -= len(job.payload)
         # As JSON, which is ASCII: a broker hangs up over some characters in a property.
         about = {"score": f"{score:.6g}", "label": json.dumps(label and label[:256])}
-        job.session.publish(
-            self._topics.captures(self._device, job.model, secrets.token_hex(8)),
-            job.payload,
-            props=codec.properties(user=about),
-            lives=2,
-        )
+        topic = self._topics.captures(self._device, job.model, secrets.token_hex(8))
+        job.reply_to.publish(topic, job.payload, qos=1, user=about)
