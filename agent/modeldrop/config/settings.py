@@ -136,6 +136,7 @@ class Limits(Section):
     max_picture_pixels: Count = 50_000_000
     max_queue_jobs: Count = 4096
     max_queue_bytes: Count = 32 << 20
+    max_buffered_bytes: Count | None = None
     max_unacked_jobs: Annotated[int, Field(ge=0, le=60_000)] | None = None
     max_sequences: Count = 16
     sequence_idle_s: Seconds = 60

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from modeldrop.config.settings import Config
+from modeldrop.config.settings import Config, Limits
 from modeldrop.pool.activity import Activity
 from modeldrop.pool.allocation import Demand, Plan, allocate
 from modeldrop.pool.machine import Machine, memory
@@ -12,6 +12,47 @@ from modeldrop.pool.machine import Machine, memory
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 16 << 20
+_REFUSAL_BYTES = 4 << 20
+
+
+class JobMemory:
+    """One budget for all models: jobs that wait or run, and answers that are not yet confirmed.
+
+    Jobs are admitted below the limit. Above it there is room for one result, and then for errors.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limit_bytes = limits.max_buffered_bytes or max(
+            64 << 20, 2 * limits.max_queue_bytes, 2 * limits.max_job_bytes
+        )
+        self.job_bytes = 0
+        self.outboxes: list[Callable[[], int]] = []
+        """Each source of jobs adds a function that gives the size of its unsent answers."""
+        self._with_result_bytes = self.limit_bytes + limits.max_result_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        used = self.job_bytes
+        for size in self.outboxes:
+            used += size()
+        return used
+
+    def fits_job(self, size: int, model_bytes: int) -> bool:
+        """A model leaves free a quarter of what it holds, so that its backlog stops no other."""
+        used = self.used_bytes
+        return not used or used + size + model_bytes // 4 <= self.limit_bytes
+
+    def fits_result(self, size: int) -> bool:
+        return self.used_bytes + size <= self._with_result_bytes
+
+    def fits_refusal(self) -> bool:
+        return self.used_bytes <= self._with_result_bytes + _REFUSAL_BYTES
+
+    def describe(self) -> str:
+        return (
+            f"the device holds {self.used_bytes} bytes of jobs and unsent answers, and "
+            f"max_buffered_bytes is {self.limit_bytes}"
+        )
 
 
 class ResourceBudget:
@@ -27,6 +68,7 @@ class ResourceBudget:
         self.secrets = [str(path) for path in secrets if path]
         """Files that no worker may read."""
         self.activity = Activity()
+        self.job_memory = JobMemory(config.limits)
         self.tuning_turn = asyncio.Lock()
         self.on_replan: Callable[[], None] = lambda: None
         self.groups_left: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
