@@ -12,12 +12,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from modeldrop import __version__
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import MAX_BLOB_BYTES, Piece
 from modeldrop.protocol.schema import digest_of
 
 _TIMEOUT_S = 30.0
 _SKIP_BYTES = 1 << 20
+# Some CDNs refuse urllib's own.
+_IDENTITY = {"User-Agent": f"modeldrop/{__version__}"}
 
 
 def check_mirror(url: str) -> str:
@@ -65,7 +68,7 @@ class Mirror:
     async def _get(
         self, name: str, headers: dict[str, str]
     ) -> AsyncIterator[http.client.HTTPResponse]:
-        request = urllib.request.Request(f"{self._url}/{name}", headers=headers)
+        request = urllib.request.Request(f"{self._url}/{name}", headers=_IDENTITY | headers)
         try:
             response = await asyncio.to_thread(
                 lambda: urllib.request.urlopen(request, timeout=_TIMEOUT_S, context=self._tls)
