@@ -41,25 +41,29 @@ class Job:
     payload: bytes
     info: JobInfo
     reply_to: ReplyTo
+    extra_bytes: int = 0
+    """The memory that it holds besides its payload and what every job has."""
+    held_bytes: int = 0
+    """What its queue has counted for it."""
     retried: bool = False
 
     def answer(self, result: bytes, header_length: int = 0) -> None:
         self.reply_to.send_result(result, header_length)
 
     def fail(self, code: str, error: str, job_id: str | None = None) -> None:
-        job_id = job_id or id_in(self.payload)
-        self.reply_to.send_error(error_body(self.model, self.info, code, error, job_id))
+        job_id = job_id or id_in(self.payload) or self.info.id
+        self.reply_to.send_error(error_body(self.model, job_id, self.info.source, code, error))
 
 
-def error_body(model: str, info: JobInfo, code: str, error: str, job_id: str | None) -> bytes:
+def error_body(model: str, job_id: str, source: str | None, code: str, error: str) -> bytes:
     body = {
-        "id": (job_id or info.id)[:_MAX_ID_CHARS],
+        "id": job_id[:_MAX_ID_CHARS],
         "model_name": model[:64],
         "code": code,
         "error": error[:_MAX_ERROR_CHARS],
     }
-    if info.source is not None:
-        body["source"] = info.source[:_MAX_ERROR_CHARS]
+    if source is not None:
+        body["source"] = source[:_MAX_ERROR_CHARS]
     return json.dumps(body).encode()
 
 

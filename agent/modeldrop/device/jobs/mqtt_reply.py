@@ -8,8 +8,9 @@ from modeldrop.device.jobs.job import error_body, id_in
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.acks import Receipt
+from modeldrop.transport.mqtt.outbox import Done
 from modeldrop.transport.mqtt.session import Session
-from modeldrop.worker.ipc import HEADER_LENGTH, JobInfo
+from modeldrop.worker.ipc import HEADER_LENGTH
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,8 @@ class MqttReply:
 
     session: Session
     model: str
-    info: JobInfo
+    job_id: str
+    source: str | None
     qos: int
     results_topic: str
     response_topic: str | None = None
@@ -36,21 +38,30 @@ class MqttReply:
         if header_length or self.correlation is not None:
             user = {HEADER_LENGTH: str(header_length)} if header_length else None
             props = codec.properties(correlation=self.correlation, user=user)
-        topic, done = self.response_topic or self.results_topic, partial(self._sent, body)
-        self.session.publish(topic, body, qos=self.qos, props=props, done=done, lives=2)
+        self._send(
+            self.response_topic or self.results_topic, body, props, partial(self._sent, body), 2
+        )
 
     def send_error(self, body: bytes) -> None:
         if self.response_topic:
             return self.send_result(body, 0)
         props = codec.properties(correlation=self.correlation)
-        self.session.publish(self.results_topic, body, qos=self.qos, props=props, done=self._end)
+        self._send(self.results_topic, body, props, self._end, 5)
         return None
 
     def publish(
         self, topic: str, payload: bytes, qos: int | None = None, user: dict[str, str] | None = None
     ) -> None:
         qos = self.qos if qos is None else qos
-        self.session.publish(topic, payload, qos=qos, props=codec.properties(user=user), lives=2)
+        props = codec.properties(user=user)
+        self.session.publish(topic, payload, qos=qos, props=props, lives=2, for_job=True)
+
+    def _send(self, topic: str, body: bytes, props: bytes, done: Done, lives: int) -> None:
+        if self.receipt:
+            self.receipt.answered = True
+        self.session.publish(
+            topic, body, qos=self.qos, props=props, done=done, lives=lives, for_job=True
+        )
 
     def _sent(self, body: bytes, error: ModeldropError | None) -> None:
         if error is None:
@@ -58,7 +69,8 @@ class MqttReply:
         self.response_topic = None
         code = Code.RESULT_TOO_LARGE if error.code == Code.TOO_LARGE else error.code
         why = f"the result could not be published: {error}"
-        return self.send_error(error_body(self.model, self.info, code, why, id_in(body)))
+        job_id = id_in(body) or self.job_id
+        return self.send_error(error_body(self.model, job_id, self.source, code, why))
 
     def _end(self, error: ModeldropError | None) -> None:
         if error:

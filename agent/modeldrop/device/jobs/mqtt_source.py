@@ -9,16 +9,20 @@ from modeldrop.config.settings import Config, Endpoint
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_reply import MqttReply
 from modeldrop.device.jobs.queue import JobQueue
+from modeldrop.device.resources import JobMemory
 from modeldrop.protocol import topics as names
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import Address, Topics
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import ClientOptions
+from modeldrop.transport.mqtt.decoder import BUFFER_BYTES
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.worker.ipc import Failure, JobInfo
 
 _MAX_TAIL_CHARS = 1024
+_MAX_RESPONSE_LEVELS = 128
+"""Brokers hang up on deeper topics: EMQX beyond this, and Mosquitto beyond about 200."""
 
 
 def client_id(config: Config, device: str, purpose: str) -> str:
@@ -27,9 +31,21 @@ def client_id(config: Config, device: str, purpose: str) -> str:
     return f"{device}-{purpose}{fleet}"
 
 
+def _extra_bytes(message: Message) -> int:
+    """A job's topic is kept in several forms, and each user property is two more objects."""
+    return 4 * message.head_bytes + 160 * len(message.user or ())
+
+
 class MqttJobSource:
-    def __init__(self, config: Config, device: str, routes: Mapping[str, JobQueue]) -> None:
-        self._config, self._device, self._routes = config, device, routes
+    def __init__(
+        self,
+        config: Config,
+        device: str,
+        queues: Mapping[str, JobQueue],
+        memory: JobMemory | None = None,
+    ) -> None:
+        self._memory = memory or JobMemory(config.limits)
+        self._config, self._device, self._queues = config, device, queues
         self._topics = Topics(config.prefix)
         self._replies = f"{config.prefix}/{config.replies}/"
         self._ids = (f"{run}-{n}" for run in [secrets.token_hex(4)] for n in itertools.count(1))
@@ -107,8 +123,18 @@ class MqttJobSource:
             Endpoint.parse(config.broker), client_id(config, self._device, purpose), persistent
         )
         limit = config.limits.max_job_bytes
-        session = Session(config, identity, on_message, max_payload_bytes=limit, manual_ack=True)
-        session.on_writable = self._pump
+        # A group's job is not dealt again after a crash, so its session has no need of probes.
+        probe_topic = self._topics.probe(self._device) if persistent else None
+        session = Session(
+            config,
+            identity,
+            on_message,
+            max_payload_bytes=limit,
+            manual_ack=True,
+            probe_topic=probe_topic,
+        )
+        session.on_writable, session.has_room = self._pump, self._memory.fits_refusal
+        self._memory.outboxes.append(lambda: session.buffered_bytes)
         return session
 
     def _disconnected(self) -> None:
@@ -116,8 +142,8 @@ class MqttJobSource:
         self.on_change()
 
     def _pump(self) -> None:
-        for route in self._routes.values():
-            route.pump()
+        for queue in self._queues.values():
+            queue.pump()
 
     def _own_job(self, message: Message) -> None:
         address = self._topics.parse(message.topic)
@@ -128,6 +154,9 @@ class MqttJobSource:
         if message.receipt:
             self.own.ack(message.receipt)
         if self._probe and message.payload == self._probe:
+            if window := self.own.window:
+                echo_s = time.monotonic() - self._probed
+                window.echo_s = min(window.echo_s or echo_s, echo_s)
             was_ready, self._probe, self._echoed = self.is_ready(), b"", True
             if not was_ready:
                 self.on_change()
@@ -140,18 +169,18 @@ class MqttJobSource:
             self._shared.ack(message.receipt)
         for stream in self._config.streams:
             levels = names.wildcard_levels(stream.topic, message.topic)
-            route = self._routes.get(stream.model)
-            if levels is None or route is None or message.retain or not message.payload:
+            queue = self._queues.get(stream.model)
+            if levels is None or queue is None or message.retain or not message.payload:
                 continue
             tail = "/".join(levels[: names.MAX_TAIL_LEVELS])[:_MAX_TAIL_CHARS] or None
             topic = self._topics.results(names.device_target(self._device), stream.model, tail)
             info = JobInfo(next(self._ids), time.monotonic(), None, message.user, message.topic)
-            reply = MqttReply(self._shared, stream.model, info, 0, topic)
-            job = Job(stream.model, tail, message.payload, info, reply)
+            reply = MqttReply(self._shared, stream.model, info.id, info.source, 0, topic)
+            job = Job(stream.model, tail, message.payload, info, reply, _extra_bytes(message))
             if message.discarded_bytes:
-                route.fail(job, self._too_large(message))
+                queue.fail(job, self._too_large(message))
             else:
-                route.submit_frame(job)
+                queue.submit_frame(job)
         return None
 
     def _take(self, session: Session, message: Message, address: Address) -> None:
@@ -164,7 +193,8 @@ class MqttJobSource:
         reply = MqttReply(
             session,
             model,
-            info,
+            info.id,
+            None,
             1 if message.qos else 0,
             self._topics.results(target, model, tail),
             None,
@@ -172,10 +202,15 @@ class MqttJobSource:
             message.receipt,
         )
         asked = message.response_topic
-        if asked and asked.startswith(self._replies) and names.is_publishable(asked):
+        if (
+            asked
+            and asked.startswith(self._replies)
+            and names.is_publishable(asked)
+            and asked.count("/") < _MAX_RESPONSE_LEVELS
+        ):
             reply.response_topic = asked
-        job = Job(model, tail, message.payload, info, reply)
-        route = self._routes.get(model)
+        job = Job(model, tail, message.payload, info, reply, _extra_bytes(message))
+        queue = self._queues.get(model)
         if misaddressed or (tail and tail.count("/") >= names.MAX_TAIL_LEVELS):
             job.fail(
                 Code.BAD_INPUT,
@@ -184,16 +219,18 @@ class MqttJobSource:
             )
         elif message.retain:
             job.fail(Code.RETAINED_JOB, "a retained job would run at each reconnection: clear it")
-        elif route is None:
-            served = ", ".join(name for name, known in self._routes.items() if known.pool) or "none"
+        elif queue is None:
+            served = ", ".join(name for name, known in self._queues.items() if known.pool) or "none"
             job.fail(Code.UNKNOWN_MODEL, f"{self._device} has no model {model!r}; it has: {served}")
         elif message.discarded_bytes:
-            route.fail(job, self._too_large(message))
+            queue.fail(job, self._too_large(message))
         else:
-            route.submit(job)
+            queue.submit(job)
 
     def _too_large(self, message: Message) -> Failure:
         limit = self._config.limits.max_job_bytes
+        if message.discarded_bytes <= limit:
+            return Failure(Code.TOO_LARGE, f"the job's properties have over {BUFFER_BYTES} bytes")
         return Failure(
             Code.TOO_LARGE, f"the job has {message.discarded_bytes} bytes; max_job_bytes is {limit}"
         )

@@ -11,6 +11,7 @@ from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Outcome, Reply, Worker
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.protocol.status import ModelHealth
+from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.worker.ipc import Failure, Kind
 
 FAULTS = frozenset({Code.WORKER_CRASHED, Code.TIMEOUT, Code.INFERENCE_FAILED})
@@ -19,9 +20,15 @@ _MAX_SOURCES = 256
 _MAX_DEPTH = 16
 _PIPELINE_S = 0.002
 """About this much work waits at a worker; a slow model still gets two jobs."""
+_MAX_PIPELINED_BYTES = 1 << 20
+"""A larger job waits for an idle worker: it does not fit the socket, and would wait as a copy."""
+_JOB_BYTES = 1024
+"""The objects that make up any job."""
 
 
 class JobQueue:
+    """A job counts against the device's memory from `submit` until `answer` or `fail`."""
+
     def __init__(self, model: str, host: ResourceBudget) -> None:
         self.pool: Pool | None = None
         self.held = False
@@ -30,7 +37,7 @@ class JobQueue:
         self.on_fault: Callable[[Job, Failure], bool] | None = None
         """May take over a failed job, and says whether it did."""
         self.observers: list[Callable[[Job, Reply], None]] = []
-        self.jobs = self.errors = self.faults = self.skipped = self.restarts = 0
+        self.jobs = self.restarts = self._errors = self._faults = self._skipped = 0
         self.last_answer = 0.0
         self._release: str | None = None
         self._jobs_before = self._errors_before = 0
@@ -38,7 +45,8 @@ class JobQueue:
         self.timeout_s = host.config.for_model(model).job_timeout_s or self._limits.job_timeout_s
         self._queue: deque[Job] = deque()
         self._frames: dict[str, Job] = {}
-        self._queued_bytes = self._running = 0
+        self._memory = host.job_memory
+        self._queued_bytes = self._held_bytes = self._running = 0
         self._frame_is_next = False
         self._latencies: deque[float] = deque(maxlen=512)
 
@@ -49,25 +57,27 @@ class JobQueue:
     def submit(self, job: Job) -> None:
         if self.closed:
             self.fail(job, Failure(self.closed.code, self.closed.message))
-        elif self._is_full(job):
-            waiting = f"{len(self._queue)} jobs of {self._queued_bytes} bytes are waiting"
-            self.fail(job, Failure(Code.OVERLOADED, f"{waiting}: send more slowly"))
+        elif why := self._why_full(job):
+            self.fail(job, Failure(Code.OVERLOADED, f"{why}: send more slowly"))
         else:
             self._queue.append(job)
-            self._queued_bytes += len(job.payload)
+            self._hold(job)
             self.pump()
 
     def submit_frame(self, job: Job) -> None:
-        """A frame replaces the one from its source that is still waiting."""
+        """A frame replaces the one from its source that is still waiting, if there is room."""
         source = job.info.source or ""
         if older := self._frames.get(source):
+            self._skipped += 1
             self._queued_bytes -= len(older.payload)
-        elif self.closed or len(self._frames) >= _MAX_SOURCES or self._is_full(job):
-            self.skipped += 1
+            self._release_memory(older)
+            if self._why_full(job):
+                job = older
+        elif self.closed or len(self._frames) >= _MAX_SOURCES or self._why_full(job):
+            self._skipped += 1
             return
-        self.skipped += older is not None
         self._frames[source] = job
-        self._queued_bytes += len(job.payload)
+        self._hold(job)
         self.pump()
 
     def requeue(self, job: Job) -> None:
@@ -84,20 +94,21 @@ class JobQueue:
         return self.pump()
 
     def switch(self, pool: Pool | None) -> Pool | None:
-        """Move the route in one step, and give back the pool that it left."""
+        """Send jobs to `pool` from now on, and return the pool that had them."""
         old, self.pool, self.closed = self.pool, pool, None
         if pool and (old is None or old.release != pool.release):
             self._latencies.clear()
         if pool and pool.release != self._release:
             self._release = pool.release
-            self._jobs_before, self._errors_before = self.jobs, self.errors
+            self._jobs_before, self._errors_before = self.jobs, self._errors
         self.pump()
         return old
 
     def close(self, error: ModeldropError) -> None:
         self.closed, self._queued_bytes = error, 0
-        self.skipped += len(self._frames)
-        self._frames.clear()
+        self._skipped += len(self._frames)
+        while self._frames:
+            self._release_memory(self._frames.popitem()[1])
         while self._queue:
             self.submit(self._queue.popleft())
 
@@ -110,7 +121,10 @@ class JobQueue:
                 if frames[source].reply_to.congested or not (worker := pool.pick(1)):
                     return
                 job, self._frame_is_next = frames.pop(source), False
-            elif queue and not queue[0].reply_to.congested and (worker := pool.pick(pool.depth)):
+            elif queue and not queue[0].reply_to.congested:
+                depth = pool.depth if len(queue[0].payload) <= _MAX_PIPELINED_BYTES else 1
+                if not (worker := pool.pick(depth)):
+                    return
                 job, self._frame_is_next = queue.popleft(), True
             else:
                 return
@@ -118,6 +132,7 @@ class JobQueue:
             self._start(job, pool, worker)
 
     def answer(self, job: Job, reply: Reply) -> None:
+        self._release_memory(job)
         job.answer(reply.body, reply.meta[0])
         self.jobs += 1
         self.last_answer = time.monotonic()
@@ -127,8 +142,9 @@ class JobQueue:
 
     def fail(self, job: Job, failure: Failure) -> None:
         self.jobs += 1
-        self.errors += 1
-        self.faults += failure.code in FAULTS or failure.code == Code.MODEL_UNAVAILABLE
+        self._errors += 1
+        self._faults += failure.code in FAULTS or failure.code == Code.MODEL_UNAVAILABLE
+        self._release_memory(job)
         job.fail(*failure)
 
     def health(self) -> ModelHealth:
@@ -136,21 +152,38 @@ class JobQueue:
         return ModelHealth(
             release=self.pool.release if self.pool else None,
             jobs=self.jobs,
-            errors=self.errors,
-            faults=self.faults,
+            errors=self._errors,
+            faults=self._faults,
             release_jobs=self.jobs - self._jobs_before,
-            release_errors=self.errors - self._errors_before,
-            skipped=self.skipped,
+            release_errors=self._errors - self._errors_before,
+            skipped=self._skipped,
             queue=len(self._queue) + len(self._frames),
             restarts=self.restarts,
             p50_ms=ranked[len(ranked) // 2] if ranked else None,
             p99_ms=ranked[len(ranked) * 99 // 100] if ranked else None,
         )
 
-    def _is_full(self, job: Job) -> bool:
-        if len(self._queue) >= self._limits.max_queue_jobs:
-            return True
-        return 0 < self._queued_bytes > self._limits.max_queue_bytes - len(job.payload)
+    def _why_full(self, job: Job) -> str | None:
+        limits, size = self._limits, len(job.payload)
+        if (
+            len(self._queue) >= limits.max_queue_jobs
+            or 0 < self._queued_bytes > limits.max_queue_bytes - size
+        ):
+            return f"{len(self._queue)} jobs of {self._queued_bytes} bytes are waiting"
+        if not self._memory.fits_job(size + job.extra_bytes + _JOB_BYTES, self._held_bytes):
+            return self._memory.describe()
+        return None
+
+    def _hold(self, job: Job) -> None:
+        job.held_bytes = size = len(job.payload) + job.extra_bytes + _JOB_BYTES
+        self._queued_bytes += len(job.payload)
+        self._held_bytes += size
+        self._memory.job_bytes += size
+
+    def _release_memory(self, job: Job) -> None:
+        size, job.held_bytes = job.held_bytes, 0
+        self._held_bytes -= size
+        self._memory.job_bytes -= size
 
     def _start(self, job: Job, pool: Pool, worker: Worker) -> None:
         self._running += 1
@@ -162,6 +195,11 @@ class JobQueue:
     def _finish(self, job: Job, pool: Pool, alone_since: float, outcome: Outcome) -> None:
         self._running -= 1
         self._activity.end()
+        if isinstance(outcome, Reply):
+            size = len(outcome.body)
+            if size > LARGE_PAYLOAD_BYTES and not self._memory.fits_result(size - job.held_bytes):
+                why = f"a result of {size} bytes was dropped, as {self._memory.describe()}"
+                outcome = Failure(Code.OVERLOADED, why)
         if isinstance(outcome, Reply):
             self.answer(job, outcome)
             if alone_since:

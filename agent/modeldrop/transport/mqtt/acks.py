@@ -1,47 +1,60 @@
 """Acknowledgements of the QoS 1 messages that we receive, which must go in arrival order."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.codec import Message
-from modeldrop.transport.mqtt.connection import Link
+
+_SAMPLED_BYTES = 256
 
 
 @dataclass(slots=True, eq=False)
 class Receipt:
     packet_id: int
-    unanswered: tuple[str, bytes] | None
-    """The topic and payload, until the message is dealt with."""
+    arrived: float
+    fingerprint: int
+    """Tells a redelivery from another message under the same id, without keeping the payload."""
+    answered: bool = False
+    """Its answer is on the way to the broker."""
+    settled: bool = False
 
 
 class Receipts:
     def __init__(self) -> None:
-        self._owed: deque[Receipt] = deque()
+        self.owed: deque[Receipt] = deque()
         self._from_lost_links: dict[int, Receipt] = {}
 
     def take(self, message: Message) -> bool:
         """Note an arrival. False if it is a redelivery of one that we are still working on."""
-        content = (message.topic, message.payload)
+        payload = message.payload
+        sample = payload[:: len(payload) // _SAMPLED_BYTES + 1]
+        fingerprint = hash((message.topic, message.correlation, len(payload), sample))
         earlier = self._from_lost_links.pop(message.packet_id, None)
-        if earlier and message.duplicate and earlier.unanswered == content:
-            self._owed.append(earlier)
+        if earlier and message.duplicate and earlier.fingerprint == fingerprint:
+            self.owed.append(earlier)
             return False
-        message.receipt = Receipt(message.packet_id, content)
-        self._owed.append(message.receipt)
+        message.receipt = Receipt(message.packet_id, time.monotonic(), fingerprint)
+        self.owed.append(message.receipt)
         return True
 
     def settle(self, receipt: Receipt) -> None:
-        receipt.unanswered = None
+        receipt.settled = True
         if self._from_lost_links.get(receipt.packet_id) is receipt:
             del self._from_lost_links[receipt.packet_id]
 
-    def send(self, link: Link, keep: int) -> None:
-        """Acknowledge what is settled, and, early, whatever else leaves more than `keep` owed."""
-        owed = self._owed
-        while owed and (owed[0].unanswered is None or len(owed) > keep):
-            link.write(codec.puback(owed.popleft().packet_id))
+    def due(self, keep: int) -> bytes:
+        """PUBACKs for what is settled and, early, for whatever leaves more than `keep` owed."""
+        owed, packets = self.owed, []
+        while owed and (owed[0].settled or len(owed) > keep):
+            packets.append(codec.puback(owed.popleft().packet_id))
+        return b"".join(packets)
 
     def link_lost(self) -> None:
-        self._from_lost_links.update({r.packet_id: r for r in self._owed if r.unanswered})
-        self._owed.clear()
+        self._from_lost_links.update({r.packet_id: r for r in self.owed if not r.settled})
+        self.owed.clear()
+
+    def session_lost(self) -> None:
+        """The broker has forgotten us, so nothing that comes now is a redelivery."""
+        self._from_lost_links.clear()

@@ -32,6 +32,8 @@ class Message:
     duplicate: bool = False
     discarded_bytes: int = 0
     """The size of a payload that was over the limit. Only its start is in `payload`."""
+    head_bytes: int = 0
+    """The size of its topic and properties."""
     expiry_s: int | None = None
     response_topic: str | None = None
     correlation: bytes | None = None

@@ -1,5 +1,6 @@
 """paho's part: opening the socket (TCP, TLS, WebSocket), and the packets that manage a session."""
 
+import socket
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +30,10 @@ class ClientOptions:
 
 
 class Control(paho.Client):
-    """A paho client that never touches its socket once that is open: a `Link` feeds it."""
+    """A paho client that never touches its socket once that is open: a `Link` feeds it.
+
+    No other code uses paho's private names. tests/transport/test_paho.py lists them.
+    """
 
     def __init__(
         self, config: Config, identity: ClientOptions, v5: bool, known: Capabilities
@@ -49,7 +53,7 @@ class Control(paho.Client):
         if identity.will:
             self.will_set(*identity.will(), qos=min(1, known.max_qos), retain=known.retain)
 
-    def dial(self) -> Any:
+    def dial(self) -> socket.socket:
         """Blocks until the socket is open. Secrets are read each time, so they can be renewed."""
         config, endpoint = self._config, self._identity.endpoint
         if config.username is not None:
@@ -63,13 +67,16 @@ class Control(paho.Client):
         self.connect_timeout = CONNECT_TIMEOUT_S
         options: dict[str, Any] = {}
         if self._v5:
-            wishes: Any = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-            wishes.ReceiveMaximum = RECEIVE_MAXIMUM
+            wanted: Any = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+            wanted.ReceiveMaximum = RECEIVE_MAXIMUM
             if self._identity.persistent:
-                wishes.SessionExpiryInterval = config.session_expiry_s
-            options = {"clean_start": not self._identity.persistent, "properties": wishes}
+                wanted.SessionExpiryInterval = config.session_expiry_s
+            options = {"clean_start": not self._identity.persistent, "properties": wanted}
         self.connect(endpoint.host, endpoint.port, config.keepalive_s, **options)
-        return self.socket()
+        stream: Any = self.socket()
+        # After a WebSocket's handshake, its frames are ours too.
+        opened: socket.socket = stream._socket if self.transport == "websockets" else stream
+        return opened
 
     def feed(self, packet: bytes) -> bool:
         """Handle one whole packet, and say whether it made sense."""

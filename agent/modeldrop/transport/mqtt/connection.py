@@ -1,4 +1,4 @@
-"""One connection to a broker, on the event loop: framing, writing and keep-alive."""
+"""One connection to a broker, on the event loop: reading, writing and keep-alive."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,9 @@ from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions, Control
+from modeldrop.transport.mqtt.decoder import Decoder, Puback
+from modeldrop.transport.mqtt.websocket import FRAME_BYTES, WebSocket
 
-_BUFFER_BYTES = 256 * 1024
-_MAX_HEAD_BYTES = 1 << 20
-_WEBSOCKET_FRAME_BYTES = 16 * 1024
 _TRIAL_S = 5.0
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _UNSUPPORTED_VERSION, _NOT_ALLOWED_IN = 0x84, (0x85, 0x86, 0x87, 0x8A, 0x8C)
@@ -56,10 +55,13 @@ class Listener(Protocol):
 class Link:
     """Make one with `open`. It delivers nothing until `start`."""
 
-    def __init__(self, control: Control, stream: Any, v5: bool, listener: Listener) -> None:
+    def __init__(
+        self, control: Control, opened: socket.socket, v5: bool, listener: Listener
+    ) -> None:
         self.v5 = v5
         self.resumed = False
         self.window = 20
+        """How many QoS 1 messages we may have in flight."""
         self.capabilities = Capabilities()
         self.backlog_bytes = 0
         self.received_bytes = 0
@@ -68,16 +70,13 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[str] = self._loop.create_future()
         self._accepted: asyncio.Future[Any] = self._loop.create_future()
-        self._control, self._stream, self._listener = control, stream, listener
-        self._plain = type(stream) is socket.socket
-        self._websocket = not isinstance(stream, socket.socket)
-        self._socket: socket.socket = stream._socket if self._websocket else stream
-        self._fd = self._socket.fileno()
-        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
-        self._filled = 0
-        self._oversize: Message | None = None
-        self._skip = 0
-        self._queued: list[bytes] = []
+        self._control, self._socket, self._listener = control, opened, listener
+        self._tls = opened if isinstance(opened, ssl.SSLSocket) else None
+        self._websocket = WebSocket() if control.transport == "websockets" else None
+        self._plain = not (self._tls or self._websocket)
+        self._fd = opened.fileno()
+        self._decoder = Decoder(v5, listener.max_payload_bytes)
+        self._queued: list[bytes | memoryview] = []
         self._sending = memoryview(b"")
         self._blocked = self._reading = False
         self._started = False
@@ -118,10 +117,10 @@ class Link:
         except (OSError, WebsocketConnectionError) as error:
             raise Unavailable(Code.BROKER_UNREACHABLE, f"cannot reach {broker}: {error}") from None
         try:
-            answers, patience_s = (link._accepted, link.closed), CONNECT_TIMEOUT_S
+            answers, timeout_s = (link._accepted, link.closed), CONNECT_TIMEOUT_S
             if trial:
-                patience_s = min(patience_s, max(_TRIAL_S, 10 * (time.monotonic() - began)))
-            await asyncio.wait(answers, timeout=patience_s, return_when="FIRST_COMPLETED")
+                timeout_s = min(timeout_s, max(_TRIAL_S, 10 * (time.monotonic() - began)))
+            await asyncio.wait(answers, timeout=timeout_s, return_when="FIRST_COMPLETED")
             link._check_accepted(str(broker))
         except BaseException:
             link.close("it did not open")
@@ -135,7 +134,7 @@ class Link:
     @property
     def is_midway(self) -> bool:
         """Whether a packet has begun to arrive and not ended."""
-        return bool(self._filled or self._oversize)
+        return self._decoder.is_midway
 
     def start(self) -> None:
         if self.closed.done():
@@ -156,7 +155,7 @@ class Link:
         return packet_id or 0
 
     async def disconnect(self) -> None:
-        """Say goodbye, which drops the will."""
+        """Send DISCONNECT, which drops the will."""
         if not self.closed.done():
             self._control.disconnect()
             self._send_control()
@@ -180,21 +179,15 @@ class Link:
     def flush(self) -> None:
         while (self._sending or self._queued) and not self.closed.done():
             if not self._sending:
-                # A large payload goes by itself: copying it would cost more than a system call.
-                queued = self._queued
-                large = (n for n, data in enumerate(queued) if len(data) > LARGE_PAYLOAD_BYTES)
-                count = next(large, len(queued)) or 1
-                self._sending = memoryview(b"".join(queued[:count]))
-                del queued[:count]
+                self._sending = self._next_to_send()
+                continue
             try:
-                # After a short write, TLS and WebSockets must be offered the same bytes again.
-                sent = self._stream.send(
-                    self._sending[:_WEBSOCKET_FRAME_BYTES] if self._websocket else self._sending
-                )
+                # After a short write, TLS must be offered the same bytes again.
+                sent = self._socket.send(self._sending)
             except _WOULD_BLOCK:
                 sent = 0
             except OSError as error:
-                # The broker's last words, such as a TLS alert, say more than a broken pipe does.
+                # What the broker sent last, such as a TLS alert, says more than a broken pipe does.
                 self._blocked = True
                 self._read()
                 return self.close(str(error))
@@ -221,6 +214,21 @@ class Link:
         self._socket.close()
         self._queued.clear()
         self._sending = memoryview(b"")
+
+    def _next_to_send(self) -> memoryview:
+        queued = self._queued
+        large = (n for n, data in enumerate(queued) if len(data) > LARGE_PAYLOAD_BYTES)
+        count = next(large, len(queued)) or 1
+        data = memoryview(b"".join(queued[:count]) if count > 1 else queued[0])
+        del queued[:count]
+        if self._websocket is None:
+            return data
+        if len(data) > FRAME_BYTES:
+            queued.insert(0, data[FRAME_BYTES:])
+            data = data[:FRAME_BYTES]
+        framed = self._websocket.frame(data)
+        self.backlog_bytes += len(framed) - len(data)
+        return memoryview(framed)
 
     def _on_connack(self, _client: Any, _data: Any, flags: Any, reason: Any, offer: Any) -> None:
         if self._accepted.done():
@@ -273,20 +281,22 @@ class Link:
         return self.write(codec.PINGREQ)
 
     def _read(self, buffered: bool = False) -> None:
+        tls, websocket = self._tls, self._websocket
         try:
             if buffered:
-                self._parse()
+                self._deliver()
             while not self.closed.done():
-                count = self._receive(self._buffer[self._filled :])
-                if not count:
-                    return self.close("the broker closed the connection")
-                self._filled += count
+                count = self._receive()
                 self.received_bytes += count
                 self._silent_ticks, self._reading = 0, True
                 try:
-                    self._parse()
+                    self._deliver()
+                    if websocket and websocket.pong and not self._queued:
+                        self.write(b"")
                 finally:
                     self._reading = False
+                if not count or (websocket and websocket.closed):
+                    return self.close("the broker closed the connection")
                 if self._queued and not self._blocked:
                     self.flush()
                 if self.closed.done():
@@ -294,91 +304,40 @@ class Link:
                 # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.
                 if _QUICKACK:
                     self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, self.quick_acks)
-                if self._plain or not self._started or not self._stream.pending():
+                if not (tls and self._started and tls.pending()):
                     break
         except _WOULD_BLOCK:
-            if not self._plain and not self.closed.done() and self._stream.pending():
+            if tls and not self.closed.done() and tls.pending():
                 self._loop.call_soon(self._read)
         except (OSError, codec.Malformed) as error:
             self.close(str(error))
         return None
 
-    def _receive(self, into: memoryview) -> int:
-        if not self._websocket:
-            return self._socket.recv_into(into)
-        data = self._stream.recv(len(into))
-        into[: len(data)] = data
-        return len(data)
+    def _receive(self) -> int:
+        space = self._decoder.space()
+        count = self._socket.recv_into(space)
+        self._decoder.advance(self._websocket.unframe(space[:count]) if self._websocket else count)
+        return count
 
-    def _parse(self) -> None:
-        buffer, at, filled, needed = self._buffer, 0, self._filled, 0
-        listener = self._listener
-        try:
-            while at < filled and (self._started or not self._accepted.done()):
-                if self._oversize:
-                    skipped = min(self._skip, filled - at)
-                    at, self._skip = at + skipped, self._skip - skipped
-                    if not self._skip:
-                        message, self._oversize = self._oversize, None
-                        listener.message_arrived(message)
-                    continue
-                found = codec.read_length(buffer, at + 1, filled)
-                if found is None:
-                    break
-                start, first, (size, body) = at, buffer[at], found
-                end, kind = body + size, first & 0xF0
-                if kind == codec.PUBLISH and self._started:
-                    if end > filled and size <= listener.max_payload_bytes:
-                        needed = end - at
-                        break
-                    head = codec.read_publish(first, buffer, body, min(end, filled), self.v5)
-                    if head is None and end <= filled:
-                        raise codec.Malformed("the broker sent a message that is cut short")
-                    if head is None and filled - at < _MAX_HEAD_BYTES:
-                        needed = _MAX_HEAD_BYTES
-                        break
-                    if head is None:
-                        # Properties without end: keep the topic and the id, to answer it.
-                        head = codec.read_publish(first, buffer, body, filled, False)
-                        assert head
-                    message, payload = head
-                    if end - payload > listener.max_payload_bytes:
-                        message.discarded_bytes = self._skip = end - payload
-                        message.payload = bytes(buffer[payload : min(payload + 512, end, filled)])
-                        at, self._oversize = payload, message
-                    elif end > filled:
-                        needed = end - at
-                        break
-                    else:
-                        at, message.payload = end, bytes(buffer[payload:end])
-                        listener.message_arrived(message)
-                elif end > filled:
-                    if size > _BUFFER_BYTES // 2:
-                        raise codec.Malformed("the reply is not MQTT")
-                    break
-                elif kind == codec.PUBACK and size >= 2:
-                    at, reason = end, buffer[body + 2] if size > 2 else 0
-                    listener.publish_answered(buffer[body] << 8 | buffer[body + 1], reason)
-                elif kind == codec.DISCONNECT:
-                    reason = buffer[body] if size else 0
-                    raise codec.Malformed(f"the broker disconnected with reason {reason:#04x}")
-                else:
-                    at = end
-                    if kind != codec.PINGRESP and not self._control.feed(bytes(buffer[start:at])):
-                        raise codec.Malformed("the reply is not MQTT")
-        finally:
-            self._filled = filled - at
-            size = max(needed, self._filled + 1, _BUFFER_BYTES)
-            if size > len(buffer) or (size < len(buffer) and at):
-                self._buffer = memoryview(bytearray(size))
-            if self._filled and (at or self._buffer is not buffer):
-                self._buffer[: self._filled] = buffer[at:filled]
+    def _deliver(self) -> None:
+        """What follows the CONNACK waits in the decoder until `start`."""
+        listener, next_packet = self._listener, self._decoder.next
+        while (self._started or not self._accepted.done()) and (packet := next_packet()):
+            if isinstance(packet, bytes):
+                if packet[0] != codec.PINGRESP and not self._control.feed(packet):
+                    raise codec.Malformed("the reply is not MQTT")
+            elif not self._started:
+                raise codec.Malformed("the reply is not MQTT")
+            elif isinstance(packet, Puback):
+                listener.publish_answered(*packet)
+            else:
+                listener.message_arrived(packet)
 
 
-async def _dial(control: Control) -> Any:
+async def _dial(control: Control) -> socket.socket:
     """In a thread that nobody joins, so that a stop never waits for a name lookup."""
     loop = asyncio.get_running_loop()
-    opened: asyncio.Future[Any] = loop.create_future()
+    opened: asyncio.Future[socket.socket] = loop.create_future()
 
     def settle(outcome: Any) -> None:
         if isinstance(outcome, Exception):
@@ -390,6 +349,7 @@ async def _dial(control: Control) -> Any:
             opened.set_result(outcome)
 
     def dial() -> None:
+        outcome: socket.socket | Exception
         try:
             outcome = control.dial()
         except (OSError, WebsocketConnectionError, ModeldropError) as error:

@@ -24,16 +24,20 @@ class Outgoing:
     props: bytes
     done: Done | None
     lives: int
-    """How many connections may end with it in flight."""
+    """How many connections may end with it in flight before it fails."""
     qos: int = 1
-    """A QoS 0 message waits here only for its turn under a pace."""
+    """A QoS 0 message waits here only under a rate limit, or behind a suspect."""
     strict: bool = False
     """Whether to fail where the broker lacks its QoS or retention, in place of doing without."""
+    for_job: bool = False
+    """Whether a job's sender had a say in its topic or size, so that the broker may hang up."""
     suspect: bool = False
+    """A connection ended while it was in flight."""
 
     @property
     def size(self) -> int:
-        return len(self.payload) + len(self.topic) + len(self.props) + 256
+        """The memory that it holds, with what its `done` keeps to send it elsewhere."""
+        return len(self.payload) + 2 * (len(self.topic) + len(self.props)) + 1024
 
 
 class Outbox:
@@ -42,13 +46,20 @@ class Outbox:
     ) -> None:
         self.pace = TokenBucket(per_s)
         self.on_turn: Callable[[], None] = lambda: None
-        """Called when the pace lets the next message go."""
+        """Called when the rate limit lets the next message go."""
         self._timer: asyncio.TimerHandle | None = None
         self.size_bytes = 0
+        self.wrote_for_job = False
+        """Whether such a message went out on this connection."""
         self.in_flight: dict[int, Outgoing] = {}
         self._waiting: deque[Outgoing] = deque()
         self._next_id = next_id
         self._max_packet_bytes = max_packet_bytes or codec.MAX_PACKET_BYTES
+
+    @property
+    def is_isolating(self) -> bool:
+        """Suspects go one at a time, so that only one that ends connections takes the blame."""
+        return bool(self.in_flight) and next(iter(self.in_flight.values())).suspect
 
     def add(self, message: Outgoing) -> None:
         self.size_bytes += message.size
@@ -67,8 +78,7 @@ class Outbox:
     def pump(self, link: Link) -> None:
         waiting, in_flight = self._waiting, self.in_flight
         while waiting and len(in_flight) < link.window:
-            # Suspects go one at a time, so only the one that ends connections takes the blame.
-            if in_flight and next(iter(in_flight.values())).suspect:
+            if in_flight and self.is_isolating:
                 return
             if pause_s := self.pace.take():
                 if self._timer is None:
@@ -98,6 +108,7 @@ class Outbox:
         size, limit = len(head) + len(payload), min(able.max_packet_bytes, self._max_packet_bytes)
         if size > limit:
             return Capabilities(max_packet_bytes=limit).lacking(packet_bytes=size)[0]
+        self.wrote_for_job |= message.for_job
         if size > LARGE_PAYLOAD_BYTES:
             link.write(head)
             link.write(payload)
@@ -117,7 +128,7 @@ class Outbox:
         self._finish(message, error)
 
     def link_lost(self) -> None:
-        lost, self.in_flight = list(self.in_flight.values()), {}
+        lost, self.in_flight, self.wrote_for_job = list(self.in_flight.values()), {}, False
         for message in lost:
             message.lives -= 1
             message.suspect = True

@@ -1,4 +1,4 @@
-"""A lasting conversation with a broker, over as many connections as it takes."""
+"""An MQTT session with a broker, over as many connections as it takes."""
 
 import asyncio
 import itertools
@@ -15,19 +15,21 @@ from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions
 from modeldrop.transport.mqtt.connection import Link, Unanswered, WillRefused, WrongVersion
 from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
+from modeldrop.transport.mqtt.window import Window
 
 log = logging.getLogger(__name__)
 
 _FILTERS_PER_PACKET = 8  # AWS IoT Core takes no more
 _CONGESTED_BYTES = 4 << 20
 _FIRST_RETRY_S, _LAST_RETRY_S, _STABLE_S = 0.25, 30.0, 10.0
-_KEEP_V5, _KEEP_V311 = RECEIVE_MAXIMUM - 5000, 17  # Mosquitto's window on 3.1.1 is 20
 
 
 class Session:
     """Subscriptions and QoS 1 messages outlive a connection.
 
-    With `manual_ack`, pass each message's `receipt` to `ack` once it is dealt with.
+    With `manual_ack`, pass each message's `receipt` to `ack` once it is dealt with. Where
+    that stops the broker from sending more, the oldest are acknowledged early: see `Window`, which
+    needs a `probe_topic` that this session may publish on and subscribes to at QoS 1.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Session:
         *,
         max_payload_bytes: int,
         manual_ack: bool = False,
+        probe_topic: str | None = None,
     ) -> None:
         self.identity = identity
         self.max_payload_bytes = max_payload_bytes
@@ -55,18 +58,27 @@ class Session:
         self.on_connect: Callable[[], None] = lambda: None
         self.on_disconnect: Callable[[], None] = lambda: None
         self.on_writable: Callable[[], None] = lambda: None
-        self._config, self._manual_ack = config, manual_ack
+        self.has_room: Callable[[], bool] = lambda: True
+        """Asked while congested. If not, the broker keeps messages until the outbox is empty."""
+        self.window: Window | None = None
+        self._config, self._manual_ack, self._probe_topic = config, manual_ack, probe_topic
         self._outbox = Outbox(
             self.next_packet_id, config.max_packet_bytes, config.max_publishes_per_s
         )
         self._outbox.on_turn = self._pump
         self._receipts = Receipts()
-        self._keep, self._holding, self._spoke_v5 = 0, False, False
+        self._keep = config.limits.max_unacked_jobs or 0
+        self._holding = self._deferring = self._spoke_v5 = False
         self._retains = False
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
         self._requests: dict[int, Sequence[str]] = {}
         self._settled, self._flushed = asyncio.Event(), asyncio.Event()
+
+    @property
+    def buffered_bytes(self) -> int:
+        """What is published, and is still to be written or confirmed."""
+        return self._outbox.size_bytes + (self.link.backlog_bytes if self.link else 0)
 
     async def connect(self) -> None:
         """One attempt, on MQTT 5 and then on 3.1.1."""
@@ -81,8 +93,11 @@ class Session:
             link = await self._open(False, False)
         self._spoke_v5, self.capabilities = link.v5, link.capabilities
         self.link, self.error, link.drained = link, None, self._check_relief
-        keep = self._config.limits.max_unacked_jobs
-        self._keep = keep if keep is not None else _KEEP_V5 if link.v5 else _KEEP_V311
+        if not link.resumed:
+            self._receipts.session_lost()
+        if self._manual_ack and self._config.limits.max_unacked_jobs is None:
+            probe = self._send_probe if self._probe_topic else None
+            self.window = Window(self._receipts.owed, probe, self._is_busy, self._send_acks)
         self.denied.clear()
         self._request(list(self._filters), subscribe=True)
         self._outbox.pump(link)
@@ -117,16 +132,22 @@ class Session:
                     version, since = "5" if link.v5 else "3.1.1", time.monotonic()
                     log.info("%s: connected to %s (MQTT %s)", name, self.identity.endpoint, version)
                     log.warning("%s: disconnected: %s", name, await asyncio.shield(link.closed))
+                    maybe_our_answer = self._outbox.wrote_for_job
                     self._link_lost()
-                    # A CONNACK alone proves little: twins that evict each other get one each time.
-                    if time.monotonic() - since > _STABLE_S:
+                    # A CONNACK alone proves little: two clients with one id get one each time.
+                    if maybe_our_answer or time.monotonic() - since > _STABLE_S:
                         backoff.reset()
+                    # Other answers must not wait. Each try uses up an answer's attempt, so it ends.
+                    if maybe_our_answer and not self.min_retry_s:
+                        continue
                 await asyncio.sleep(backoff.next_s(self.min_retry_s))
         except asyncio.CancelledError:
             await self.close()
             raise
 
     async def close(self) -> None:
+        if self.window:
+            self.window.close()
         if link := self.link:
             self.link = None
             try:
@@ -181,20 +202,22 @@ class Session:
         done: Done | None = None,
         lives: int = 5,
         strict: bool = False,
+        for_job: bool = False,
     ) -> Outgoing:
         """`done` learns the fate of a QoS 1 message, and of a QoS 0 one that is too large.
 
         Where the broker lacks QoS 1 or retained messages, a `strict` message fails by name.
         Any other goes without them, so that a device can still say what is wrong.
         """
-        message, link = Outgoing(topic, payload, retain, props, done, lives, qos, strict), self.link
+        message = Outgoing(topic, payload, retain, props, done, lives, qos, strict, for_job)
+        link, outbox = self.link, self._outbox
         self._retains |= retain
-        if qos or (link and self._outbox.pace.is_limited and not self.congested):
-            self._outbox.add(message)
+        if qos or (link and (outbox.pace.is_limited or outbox.is_isolating) and not self.congested):
+            outbox.add(message)
             if link:
-                self._outbox.pump(link)
-        elif link and link.backlog_bytes < 4 * _CONGESTED_BYTES and not self._outbox.pace.take():
-            error = self._outbox.write(link, message, 0)
+                outbox.pump(link)
+        elif link and link.backlog_bytes < 4 * _CONGESTED_BYTES and not outbox.pace.take():
+            error = outbox.write(link, message, 0)
             if error and done:
                 done(error)
         if self._outbox.size_bytes > _CONGESTED_BYTES or (
@@ -241,12 +264,21 @@ class Session:
                 return packet_id
 
     def message_arrived(self, message: Message) -> None:
-        if message.qos and not self._receipts.take(message):
+        if self.congested and not self.has_room():
+            # Acknowledgements go in order, so those after it must stay with the broker too.
+            self._deferring |= bool(message.qos)
             return
-        if message.qos and not self._manual_ack:
-            self._receipts.settle(message.receipt)
-        self.on_message(message)
-        self._send_acks()
+        if not message.qos:
+            self.on_message(message)
+        elif not self._deferring:
+            is_new = self._receipts.take(message)
+            if self.window:
+                self.window.arrived(message.payload)
+            if is_new:
+                if not self._manual_ack:
+                    self._receipts.settle(message.receipt)
+                self.on_message(message)
+            self._send_acks()
 
     def publish_answered(self, packet_id: int, reason: int) -> None:
         self._outbox.answered(packet_id, reason)
@@ -264,14 +296,28 @@ class Session:
             self._settled.set()
 
     def _send_acks(self) -> None:
-        if self.link:
-            # While answers cannot leave, the broker's window is what bounds our memory.
-            patient = self.congested or self._holding
-            self._receipts.send(self.link, RECEIVE_MAXIMUM if patient else self._keep)
+        keep = self.window.keep if self.window else self._keep
+        # While answers cannot leave, a full window spares our memory.
+        if self.congested or self._holding:
+            keep = RECEIVE_MAXIMUM
+        if self.link and (packets := self._receipts.due(keep)):
+            self.link.write(packets)
+
+    def _send_probe(self, payload: bytes, taken: Callable[[], None]) -> None:
+        assert self._probe_topic
+        self.publish(self._probe_topic, payload, done=lambda _: taken(), lives=1)
+
+    def _is_busy(self) -> bool:
+        """Whether something other than the broker's window explains why no message arrives."""
+        midway = self.link is None or self.link.is_midway
+        return midway or self.congested or self._holding or self._deferring
 
     def _check_relief(self) -> None:
         if not self._outbox.size_bytes:
             self._flushed.set()
+            if self._deferring and self.link and not self._holding:
+                why = "we closed it, so that the broker sends again what there was no room for"
+                asyncio.get_running_loop().call_soon(self.link.close, why)
         if self.congested:
             backlog_bytes = self.link.backlog_bytes if self.link else 0
             if max(self._outbox.size_bytes, backlog_bytes) < _CONGESTED_BYTES // 2:
@@ -299,7 +345,9 @@ class Session:
             self._settled.set()
 
     def _link_lost(self) -> None:
-        self.link = None
+        if self.window:
+            self.window.close()
+        self.link, self.window, self._deferring = None, None, False
         self._settled.clear()
         self._requests.clear()
         self._receipts.link_lost()
