@@ -1,12 +1,18 @@
-"""A NATS server of the test's own, on loopback, with MQTT turned on and little else changed."""
+"""Other brokers of the test's own, on loopback, with MQTT turned on and little else changed.
+
+RabbitMQ and aedes are found under $TEST_BROKERS, where scripts/test-brokers installs them.
+"""
 
 import contextlib
 import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
-from rigs.broker import free_port
+import pytest
+
+from rigs.broker import free_port, listens
 from rigs.waiting import until
 
 
@@ -25,9 +31,11 @@ class _Server:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def _start(self, command, ready):
+    def _start(self, command, ready, **options):
         with (self.folder / "log").open("a") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True, **options
+            )
         self.processes.append(process)
         try:
             until(lambda: process.poll() is not None or ready(), 180, self.log)
@@ -47,3 +55,50 @@ class Nats(_Server):
             f'jetstream {{ store_dir: "{folder}" }}\nmqtt {{ listen: "127.0.0.1:{self.port}" }}\n'
         )
         self._start([program, "-c", folder / "nats.conf"], lambda: "Server is ready" in self.log())
+
+
+def _installed(name):
+    if not os.environ.get("TEST_BROKERS"):
+        pytest.skip(f"scripts/test-brokers installs {name}")
+    return Path(os.environ["TEST_BROKERS"]) / name
+
+
+class RabbitMq(_Server):
+    def __init__(self, folder):
+        home = _installed("rabbitmq")
+        super().__init__(folder)
+        (folder / "plugins").write_text("[rabbitmq_mqtt].\n")
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp = none\nmqtt.listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            "distribution.listener.interface = 127.0.0.1\n"
+        )
+        environment = os.environ | {
+            "PATH": f"{home}/bin:{os.environ['PATH']}",
+            "HOME": str(folder),
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder),
+            "RABBITMQ_LOGS": "-",
+        }
+        # Left to Erlang, its port mapper would detach and outlive the test.
+        mapper = int(environment["ERL_EPMD_PORT"])
+        self._start([home / "bin/epmd"], lambda: listens(mapper), env=environment)
+        server = [home / "lib/rabbitmq/sbin/rabbitmq-server"]
+        self._start(server, lambda: "startup complete" in self.log(), env=environment, cwd=folder)
+
+
+class Aedes(_Server):
+    def __init__(self, folder):
+        home = _installed("aedes")
+        super().__init__(folder)
+        program = (
+            "import { createServer } from 'node:net'; import { Aedes } from 'aedes';"
+            f"createServer((await Aedes.createBroker()).handle).listen({self.port}, '127.0.0.1')"
+        )
+        command = ["node", "--input-type=module", "--eval", program]
+        self._start(command, lambda: listens(self.port), cwd=home)
