@@ -11,6 +11,12 @@ from modeldrop.protocol.errors import ModeldropError
 T = TypeVar("T")
 
 
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run` for work that uses MQTT: Windows's default loop cannot watch a socket."""
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(work)
+
+
 class Slot:
     """Holds at most one task, which runs for as long as its key stays the same."""
 

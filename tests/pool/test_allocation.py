@@ -56,11 +56,11 @@ def test_models_never_take_more_than_the_budget_or_one_cpu_each(wanted, cpus):
 def test_timing_that_overlaps_a_live_job_is_not_believed():
     activity = Activity()
     with activity.recording():
-        before = time.monotonic()
+        before = time.perf_counter()
         activity.begin()
-        during = time.monotonic()
+        during = time.perf_counter()
         activity.end()
-        after = time.monotonic()
+        after = time.perf_counter()
         clean = [(before - 2, before - 1), (after + 1, after + 2)]
         assert activity.undisturbed([*clean, (before - 1, during), (during, after + 1)]) == clean
         activity.begin()

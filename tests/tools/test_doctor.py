@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from modeldrop.config.settings import Config
-from modeldrop.tools.doctor import files, hardware, service
+from modeldrop.tools.doctor import files, hardware, kernel, service
 from modeldrop.tools.doctor.broker import check_brokers
+from modeldrop.worker import sandbox
 from rigs.broker import Mosquitto
 from rigs.certificates import Authority
 from rigs.logins import logins
@@ -224,3 +227,27 @@ def test_clock_in_1970_fails_only_where_tls_needs_it(monkeypatch):
 def test_unit_that_is_not_running_or_not_enabled(facts, remedy):
     fine = {"LoadState": "loaded", "ActiveState": "active", "UnitFileState": "enabled"}
     assert remedy in service.check_unit(fine | facts).remedy
+
+
+@pytest.mark.parametrize(
+    ("controllers", "groups", "verdict"),
+    [
+        ("cpuset cpu io memory pids", "0::/user.slice", "ok"),
+        ("cpuset cpu io pids", "0::/memory", "warning"),  # as Raspberry Pi OS ships
+        ("", "4:memory:/\n0::/", "ok"),
+        ("", "", "warning"),
+    ],
+)
+def test_missing_memory_cgroup_is_named(system, controllers, groups, verdict):
+    root = system({"sys/fs/cgroup/cgroup.controllers": controllers, "proc/self/cgroup": groups})
+    finding = kernel.check_memory_cgroup(root)
+    assert finding.verdict == verdict
+    assert verdict == "ok" or "cgroup_enable=memory" in finding.remedy
+
+
+def test_landlock_is_reported_as_a_worker_finds_it(public_key):
+    confine = "import sys, modeldrop.worker.sandbox as s; print(s.forbid_reading(sys.argv[1]))"
+    confined = subprocess.check_output([sys.executable, "-c", confine, public_key], text=True)
+    finding = kernel.check_landlock(sandbox.has_landlock())
+    assert finding.verdict == {"True\n": "ok", "False\n": "warning"}[confined]
+    assert "lsm=" in kernel.check_landlock(False).remedy

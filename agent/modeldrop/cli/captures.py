@@ -1,12 +1,12 @@
 """captures"""
 
-import asyncio
 import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from modeldrop import aio
 from modeldrop.cli.options import Broker, Json, grouped
 from modeldrop.cli.terminal import emit_json, say, warn
 from modeldrop.fleet.inference.captures import save_captures
@@ -41,4 +41,4 @@ def captures(
         on_saved=emit_json if json else show,
     )
     with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(saving)
+        aio.run(saving)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from modeldrop import system
 from modeldrop.cli.terminal import say, table, warn
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def demo(
     ] = False,
 ) -> None:
     """See it all work here: a broker, a device, a swap under load and a forgery."""
+    system.require_linux("the demo's device")
     from modeldrop.tools.demo import scenario
     from modeldrop.tools.demo.environment import DEVICE, set_up
 

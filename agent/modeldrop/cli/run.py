@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from modeldrop import system
 from modeldrop.cli.options import Broker, Device, Groups, Trust, grouped
 
 
@@ -31,6 +32,7 @@ def run(
     broker: Broker,
 ) -> None:
     """Be a device: take signed models and serve jobs."""
+    system.require_linux("a device")
     from modeldrop.device.main import serve
 
     flags = {

@@ -1,6 +1,5 @@
 """enroll, doctor"""
 
-import asyncio
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import Annotated
 from rich.text import Text
 from typer import Exit, Option
 
+from modeldrop import aio, system
 from modeldrop.cli import terminal
 from modeldrop.cli.options import Broker, Device, Groups, Json, Trust, grouped
 from modeldrop.config.identity import identify
@@ -49,6 +49,7 @@ def enroll(
     as_json: Json = False,
 ) -> None:
     """Make this board a device: write its config, check it and start the service."""
+    system.require_linux("enrolling a device")
     from modeldrop.tools.doctor.broker import check_brokers
     from modeldrop.tools.enroll import check_system, prepare, start
 
@@ -63,7 +64,7 @@ def enroll(
     state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
     name = config.device or identify(state_dir).device
 
-    findings = [] if force else asyncio.run(check_brokers(config, name, measure=False))
+    findings = [] if force else aio.run(check_brokers(config, name, measure=False))
     findings = [finding for finding in findings if finding.verdict in ("warning", "failed")]
     if not path.exists():
         # A new board may be set up before it has its network. For an enrolled one it is an error.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from modeldrop import system
 from modeldrop.compiler import agreement, converters
 from modeldrop.compiler.converters import Kernel
 from modeldrop.compiler.importers import IMPORTED, interface_obstacles
@@ -166,6 +167,8 @@ def _check(source: Report, draft: Path) -> tuple[int, str | None]:
     if causes := variant.obstacles[variant.runtime]:
         raise Rejected(Code.COMPILE_FAILED, f"{title} cannot run the result: {'; '.join(causes)}")
     arch, features = this_cpu()
+    if needs.arch and not system.IS_LINUX:
+        return 0, f"{system.name()} cannot run a Linux library"
     if needs.arch not in (None, arch):
         return 0, f"this machine cannot run {needs.arch} code"
     if missing := sorted(set(needs.cpu_features) - features):

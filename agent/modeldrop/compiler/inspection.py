@@ -25,7 +25,7 @@ def inspect(path: Path) -> Report:
             raise Rejected(Code.BAD_MODEL, f"{path} is not a file")
         if not path.stat().st_size:
             raise Rejected(Code.BAD_MODEL, f"{path} is empty")
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _read(path, data)
     except OSError as error:
         raise Rejected(Code.BAD_MODEL, f"cannot read {path}: {error.strerror}") from None

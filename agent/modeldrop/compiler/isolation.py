@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from modeldrop import system
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def output_lines(log: Path) -> list[str]:
 
 
 def _serve(folder: str) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    system.disable_core_dumps()
     os.chdir(folder)
     try:
         answer: Any = pickle.load(sys.stdin.buffer)()

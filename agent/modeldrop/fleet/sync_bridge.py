@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 class LoopThread:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.SelectorEventLoop()  # Windows's default cannot watch a socket
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="modeldrop", daemon=True
         )

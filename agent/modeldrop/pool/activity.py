@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 Span = tuple[float, float]
+"""In `perf_counter` time, which processes share. On Windows, `monotonic` ticks every 16 ms."""
 
 
 class Activity:
@@ -17,19 +18,19 @@ class Activity:
 
     def begin(self) -> None:
         if not self._running:
-            self._changed = time.monotonic()
+            self._changed = time.perf_counter()
         self._running += 1
 
     def end(self) -> None:
         self._running -= 1
         if not self._running:
-            now = time.monotonic()
+            now = time.perf_counter()
             if self._busy is not None:
                 self._busy.append((self._changed, now))
             self._changed = now
 
     def quiet_for(self, seconds: float) -> bool:
-        return not self._running and time.monotonic() - self._changed >= seconds
+        return not self._running and time.perf_counter() - self._changed >= seconds
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -2,15 +2,13 @@
 
 import contextlib
 import importlib
-import os
-import platform
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from modeldrop import system
 from modeldrop.protocol.release import Platform
 from modeldrop.protocol.runtimes import RUNTIMES
 
@@ -33,8 +31,7 @@ class Machine:
 
     @classmethod
     def detect(cls, max_cpus: int | None = None, root: Path = _ROOT) -> Self:
-        # Each thread has a set of its own, and workers inherit the main thread's.
-        allowed = tuple(sorted(os.sched_getaffinity(os.getpid())))
+        allowed = system.allowed_cpus()
         count = min(len(allowed), max_cpus or len(allowed), *_quotas(root))
         return cls(_platform(root), max(1, count), allowed, _big_cores(allowed, root))
 
@@ -107,11 +104,8 @@ def _platform(root: Path) -> Platform:
     per_core = [set(flags.split()) for flags in fields.get("flags") or fields.get("Features", [])]
     # On ARM only the part number tells one core from another.
     models = fields.get("CPU part") or fields.get("model name", [])
-    arch = platform.machine()
-    if struct.calcsize("P") == 4 and arch in ("aarch64", "armv8l"):
-        arch = "armv7l"  # 32-bit Raspberry Pi OS runs on a 64-bit kernel
     return Platform(
-        arch=arch,
+        arch=system.architecture(),
         cpu_model=" + ".join(dict.fromkeys(models)),
         cpu_features=tuple(sorted(set.intersection(*per_core))) if per_core else (),
         runtimes=dict(_runtimes()),
@@ -121,6 +115,8 @@ def _platform(root: Path) -> Platform:
 def _runtimes() -> Iterator[tuple[str, str]]:
     importlib.invalidate_caches()
     for name, runtime in RUNTIMES.items():
+        if runtime.native_code and not system.IS_LINUX:
+            continue  # its models are Linux libraries
         for distribution in runtime.distributions:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 yield name, metadata.version(distribution)

@@ -2,24 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
-import os
 import signal
-import socket
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 from modeldrop.pool import replies
+from modeldrop.pool.launch import Child, launch
 from modeldrop.protocol.errors import Code, error_for
 from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Failure, Kind
-
-log = logging.getLogger(__name__)
 
 DEFAULT_LIMITS = ipc.Limits(
     max_tensor_bytes=256 << 20,
@@ -28,10 +23,7 @@ DEFAULT_LIMITS = ipc.Limits(
     max_sequences=16,
     sequence_idle_s=60.0,
 )
-# An allow list, so that no secret and no systemd socket reaches native code.
-_INHERITED = ("PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "OPENBLAS_", "QEMU_")
 _BUFFER_BYTES = 64 * 1024
-_SOCKET_BYTES = 1 << 20
 
 
 class Reply(NamedTuple):
@@ -49,14 +41,14 @@ class Worker(asyncio.BufferedProtocol):
     loaded: ipc.Loaded
     _transport: asyncio.Transport
 
-    def __init__(self, process: subprocess.Popen[bytes], limits: ipc.Limits) -> None:
-        self.pid = process.pid
+    def __init__(self, child: Child, limits: ipc.Limits) -> None:
+        self.pid = child.process.pid
         self.alive = True
         self.died_busy = False
         self.on_death: Callable[[Worker, Failure], None] | None = None
         self.pending: deque[tuple[Callable[[Outcome], None], float, Kind]] = deque()
         self._max_reply_bytes = {kind: replies.max_bytes(kind, limits) for kind in Kind}
-        self._process = process
+        self._child, self._process = child, child.process
         self._loop = asyncio.get_running_loop()
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._filled = 0
@@ -64,13 +56,8 @@ class Worker(asyncio.BufferedProtocol):
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._killed_for: Failure | None = None
-        self._output_tail = b""
         self._ended = asyncio.Event()
         self._reaper: asyncio.Task[None] | None = None
-        assert process.stdout
-        self._output = process.stdout
-        os.set_blocking(self._output.fileno(), False)
-        self._loop.add_reader(self._output.fileno(), self._read_output)
 
     @classmethod
     async def start(
@@ -83,18 +70,13 @@ class Worker(asyncio.BufferedProtocol):
         python: str = sys.executable,
     ) -> Self:
         """Start a process and load the model. A `background` worker yields the CPU to any other."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            for end in (ours, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            try:
-                process = _spawn(python, theirs.fileno(), cpus, background)
-            except OSError as error:
-                ours.close()
-                raise error_for(Code.MODEL_UNAVAILABLE, f"cannot start a worker: {error}") from None
-        worker = cls(process, load["limits"])
+        try:
+            child = launch(python, cpus, background)
+        except OSError as error:
+            raise error_for(Code.MODEL_UNAVAILABLE, f"cannot start a worker: {error}") from None
+        worker = cls(child, load["limits"])
         connecting = asyncio.ensure_future(
-            worker._loop.create_unix_connection(lambda: worker, sock=ours)
+            worker._loop.create_connection(lambda: worker, sock=child.socket)
         )
         try:
             await asyncio.shield(connecting)
@@ -222,10 +204,8 @@ class Worker(asyncio.BufferedProtocol):
                 await asyncio.to_thread(self._process.wait, 1.0)
         self._process.kill()
         status = await asyncio.to_thread(self._process.wait)
-        self._read_output()
-        self._loop.remove_reader(self._output.fileno())
-        self._output.close()
-        failure = self._killed_for or self._explain(status)
+        output = self._child.last_output()
+        failure = self._killed_for or self._explain(status, output)
         pending, self.pending = self.pending, deque()
         self.died_busy = bool(pending)
         self._ended.set()
@@ -234,43 +214,8 @@ class Worker(asyncio.BufferedProtocol):
         for position, (done, *_) in enumerate(pending):
             done(None if position else failure)
 
-    def _explain(self, status: int) -> Failure:
+    def _explain(self, status: int, output: str) -> Failure:
         how = f"died of {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
-        lines = self._output_tail.decode(errors="replace").splitlines()
+        lines = output.splitlines()
         said = [line for line in lines if line.strip() and not line.startswith("INFO")]
         return Failure(Code.WORKER_CRASHED, f"the worker {how}" + (f": {said[-1]}" if said else ""))
-
-    def _read_output(self) -> None:
-        text = self._output.read(_BUFFER_BYTES)
-        if text:
-            self._output_tail = (self._output_tail + text)[-400:]
-            log.debug("worker %d: %s", self.pid, text.decode(errors="replace").rstrip())
-        elif text is not None:
-            self._loop.remove_reader(self._output.fileno())
-
-
-def _spawn(
-    python: str, descriptor: int, cpus: Collection[int], background: bool
-) -> subprocess.Popen[bytes]:
-    environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-    process = subprocess.Popen(
-        [python, "-P", "-m", "modeldrop.worker", str(descriptor)],
-        pass_fds=[descriptor],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        bufsize=0,
-        # numpy's BLAS would start a thread per core, for nothing.
-        env=environment | {"OPENBLAS_NUM_THREADS": "1"},
-        # A Ctrl-C is for the parent, which drains its workers first.
-        start_new_session=True,
-    )
-    # Each of these is a preference, which a sandbox may deny.
-    with contextlib.suppress(OSError):
-        Path(f"/proc/{process.pid}/oom_score_adj").write_text("800" if background else "500")
-    with contextlib.suppress(OSError):
-        if background:
-            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
-        if cpus:
-            os.sched_setaffinity(process.pid, cpus)
-    return process

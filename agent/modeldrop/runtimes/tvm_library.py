@@ -2,12 +2,12 @@
 
 import json
 import mmap
-import platform
 import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from modeldrop import system
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import DTYPES, Description, Signature, TensorSpec
 
@@ -51,9 +51,11 @@ def read_header(path: Path, code: Code) -> Header:
 
 def this_cpu() -> tuple[str, frozenset[str]]:
     """The architecture, and the features as /proc/cpuinfo spells them."""
+    if not system.IS_LINUX:
+        return system.name(), frozenset()  # no library's architecture, since each is for Linux
     with Path("/proc/cpuinfo").open() as lines:
         listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return platform.machine(), frozenset(listed.partition(":")[2].split())
+    return system.architecture(), frozenset(listed.partition(":")[2].split())
 
 
 def tensor_spec(fields: Any) -> TensorSpec:

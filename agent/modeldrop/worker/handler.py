@@ -157,12 +157,12 @@ class RequestHandler:
     def _time(self, request: ipc.Time) -> ipc.Timed:
         job = self.sample(request["sample"]) if request["sample"] else self.seeded(0)
         spans: list[tuple[float, float]] = []
-        end = time.monotonic()
+        end = time.perf_counter()
         stop = end + request["seconds"]
         while end < stop or len(spans) < request["runs"]:
-            start = time.monotonic()
+            start = time.perf_counter()
             self.runner.run(job.inputs, job.options)
-            end = time.monotonic()
+            end = time.perf_counter()
             spans.append((start, end))
         return {"spans": spans}
 

@@ -5,30 +5,31 @@ import ctypes
 import os
 import struct
 
+from modeldrop import system
+
 CREDENTIALS = "/run/credentials"
 """Where systemd puts them."""
 
 # Landlock's system calls have the same numbers on x86 and ARM.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _READ_FILE, _PATH_BENEATH = 1 << 2, 1
+_ASK_VERSION = 1
 _PR_SET_NO_NEW_PRIVS = 38
 
 
+def has_landlock() -> bool:
+    return system.IS_LINUX and _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION) > 0
+
+
 def forbid_reading(secret: str) -> bool:
-    """A file or a folder, for good, for this thread and its offspring. False without Landlock.
+    """A file or a folder, for good, for this thread and its children. False without Landlock.
 
     It also bars them from other processes' memory, descriptors and environment.
     """
-    libc = ctypes.CDLL(None)
-
-    def call(function: str, *arguments: int | bytes) -> int:
-        wide = (ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)
-        return int(getattr(libc, function)(*wide))
-
     folder = os.path.realpath(secret)
-    if not os.path.exists(folder):  # noqa: PTH110
+    if not (os.path.exists(folder) and has_landlock()):  # noqa: PTH110
         return False
-    ruleset = call("syscall", _CREATE_RULESET, struct.pack("Q", _READ_FILE), 8, 0)
+    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("Q", _READ_FILE), 8, 0)
     if ruleset < 0:
         return False
     try:
@@ -43,11 +44,16 @@ def forbid_reading(secret: str) -> bool:
                     with contextlib.suppress(OSError):
                         place = os.open(entry, os.O_PATH)
                         rule = struct.pack("=Qi", _READ_FILE, place)
-                        call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+                        _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
                         os.close(place)
-        call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-        return call("syscall", _RESTRICT_SELF, ruleset, 0) == 0
+        _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        return _call("syscall", _RESTRICT_SELF, ruleset, 0) == 0
     except OSError:
         return False
     finally:
         os.close(ruleset)
+
+
+def _call(function: str, *arguments: int | bytes) -> int:
+    wide = (ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)
+    return int(getattr(ctypes.CDLL(None), function)(*wide))

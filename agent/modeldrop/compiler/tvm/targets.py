@@ -1,10 +1,10 @@
 """The CPUs that a library can be built for, and what each offers to the schedules."""
 
-import platform
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from modeldrop import system
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import Platform
 from modeldrop.protocol.runtimes import RUNTIMES
@@ -91,15 +91,15 @@ class Target:
 
     def linker(self) -> str:
         """Raises Rejected(COMPILE_FAILED), with the package to install."""
-        if self.arch == platform.machine():
+        if self.arch == this_cpu()[0]:
             program, package = "gcc", "gcc"
         else:
             program, package = f"{self.triple}-gcc", f"gcc-{self.triple.replace('_', '-')}"
         found = shutil.which(program)
         if found is None:
+            remedy = f"apt install {package}" if system.IS_LINUX else "install that cross-compiler"
             raise Rejected(
-                Code.COMPILE_FAILED,
-                f"linking for {self.name} needs {program}: apt install {package}",
+                Code.COMPILE_FAILED, f"linking for {self.name} needs {program}: {remedy}"
             )
         return found
 
@@ -108,6 +108,12 @@ def resolve(name: str) -> Target:
     """`native`, a board or an LLVM CPU name. Raises Rejected if unknown or without its linker."""
     cpu = BOARDS.get(name, name)
     if name == "native":
+        if not system.IS_LINUX:
+            raise Rejected(
+                Code.COMPILE_FAILED,
+                f"a TVM variant is a Linux library, and this is {system.name()}: "
+                "name the board with --target",
+            )
         arch, features = this_cpu()
         target = _best(arch, features, "")
     elif cpu in _ARM_CORES:

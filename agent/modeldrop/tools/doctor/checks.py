@@ -1,16 +1,17 @@
 """Every check, in order. One that fails skips only those that build on it."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterator
 
+from modeldrop import aio, system
 from modeldrop.config.identity import default_state_dir, identify
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.tools import installation
-from modeldrop.tools.doctor import files, hardware, service
+from modeldrop.tools.doctor import files, hardware, kernel, service
 from modeldrop.tools.doctor.broker import check_brokers
 from modeldrop.tools.doctor.findings import Finding, failed, ok
+from modeldrop.worker import sandbox
 
 
 def run_checks(
@@ -19,7 +20,8 @@ def run_checks(
     """`is_service` says that the config is the system service's."""
     try:
         config = read_config()
-        files.check_streams(config)
+        if system.IS_LINUX:
+            files.check_streams(config)
     except ModeldropError as error:
         yield failed("config", error.message, "correct that setting, then run doctor again")
         config = None
@@ -30,14 +32,21 @@ def run_checks(
         device = config.device or identify(state_dir).device
         groups = f", in {', '.join(config.groups)}" if config.groups else ""
         yield ok("config", f"this is device {device}{groups}")
-        yield files.check_keys(config)
-        if is_service and os.geteuid() == 0:
-            yield from service.check_access(config, state_dir)
-        yield from files.check_state_folder(state_dir, config)
+        if system.IS_LINUX or config.trust:
+            yield files.check_keys(config)
+        if system.IS_LINUX:
+            if is_service and os.geteuid() == 0:
+                yield from service.check_access(config, state_dir)
+            yield from files.check_state_folder(state_dir, config)
     yield hardware.check_clock(config)
     if config:
-        yield from asyncio.run(check_brokers(config, device, operator))
-    yield from asyncio.run(hardware.check_runtimes(config))
+        yield from aio.run(check_brokers(config, device, operator))
+    yield from aio.run(hardware.check_runtimes(config))
+    if not system.IS_LINUX:
+        yield ok("system", f"{system.name()} is a workstation, so a board's checks are left out")
+        return
     yield from hardware.check_cpu()
+    yield kernel.check_memory_cgroup()
+    yield kernel.check_landlock(sandbox.has_landlock())
     if is_service and installation.has_systemd():
         yield service.check_unit(installation.unit_facts())

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
-from modeldrop.device.jobs.mqtt_source import MqttJobSource
 from modeldrop.pool.machine import read_line
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.tools.doctor.findings import Finding, failed, ok, size, warning
@@ -19,6 +18,8 @@ _ROOM_BYTES = 100 << 20
 
 def check_streams(config: Config) -> None:
     """Raises for what the daemon would refuse at its start. Nothing connects."""
+    from modeldrop.device.jobs.mqtt_source import MqttJobSource  # only on Linux
+
     MqttJobSource(config, "doctor", {})
 
 

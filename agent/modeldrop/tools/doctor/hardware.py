@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from modeldrop import system
 from modeldrop.config.settings import Config
 from modeldrop.device.telemetry import sensors
 from modeldrop.pool.machine import Machine
@@ -40,7 +41,10 @@ async def check_runtimes(config: Config | None) -> list[Finding]:
     installed = Machine.detect().platform.runtimes
     findings = [await _check_runtime(name, version) for name, version in installed.items()]
     if not installed:
-        findings.append(failed("runtime", "none is installed", RUNTIMES["litert"].install))
+        remedy = RUNTIMES["litert"].install
+        if system.architecture() == "armv7l":
+            remedy = "install the armhf package, or pip install tflite-runtime 'numpy<2'"
+        findings.append(failed("runtime", "none is installed", remedy))
     for model, settings in config.model.items() if config else ():
         if settings.runtime and settings.runtime not in installed:
             wanted = RUNTIMES[settings.runtime]
@@ -84,10 +88,12 @@ def check_cpu(root: Path = Path("/")) -> Iterator[Finding]:
 async def _check_runtime(name: str, version: str) -> Finding:
     """A real worker is given an empty model. To refuse it, it has to import the runtime."""
     runtime = RUNTIMES[name]
-    with tempfile.NamedTemporaryFile() as empty:
+    with tempfile.TemporaryDirectory() as folder:
+        empty = Path(folder, "empty")
+        empty.touch()
         load = Load(
             runtime=name,
-            files={"model": empty.name},
+            files={"model": str(empty)},
             threads=1,
             recipe={},
             labels=None,

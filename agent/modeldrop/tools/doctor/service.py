@@ -1,12 +1,10 @@
 """Checks of the system service."""
 
-import pwd
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from modeldrop.config.settings import Config
-from modeldrop.device.systemd.notify import CREDENTIALS
 from modeldrop.tools.doctor.findings import Finding, failed, ok, warning
 from modeldrop.tools.installation import CONFIG, STATE_DIR, USER
 
@@ -33,6 +31,11 @@ def check_unit(facts: Mapping[str, str]) -> Finding:
 
 def check_access(config: Config, state_dir: Path) -> Iterator[Finding]:
     """Run as root, who can read what the service cannot."""
+    # Neither loads on a workstation.
+    import pwd
+
+    from modeldrop.device.systemd.notify import CREDENTIALS
+
     try:
         user = pwd.getpwnam(USER)
     except KeyError:

@@ -1,0 +1,77 @@
+"""What differs between Linux, which devices run, and the macOS or Windows of a workstation.
+
+Code that operators run makes Linux-only calls through this module and `worker/sandbox.py` alone.
+Standard library only: workers import this.
+"""
+
+import contextlib
+import os
+import platform
+import signal
+import struct
+import sys
+from collections.abc import Collection
+
+from modeldrop.protocol.errors import Code, Rejected
+
+IS_LINUX = sys.platform == "linux"
+
+_PR_SET_PDEATHSIG = 1
+_LINUX_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def name() -> str:
+    return {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+
+
+def require_linux(what: str) -> None:
+    if not IS_LINUX:
+        raise Rejected(
+            Code.UNSUPPORTED,
+            f"{what} needs Linux, and this is {name()}: use a board, a container or WSL",
+        )
+
+
+def architecture() -> str:
+    """The architecture that this Python was built for, as Linux spells it."""
+    machine = platform.machine().lower()
+    machine = _LINUX_NAMES.get(machine, machine)
+    if struct.calcsize("P") == 4 and machine in ("aarch64", "armv8l"):
+        return "armv7l"  # 32-bit Raspberry Pi OS runs on a 64-bit kernel
+    return machine
+
+
+def allowed_cpus() -> tuple[int, ...]:
+    if not IS_LINUX:
+        return tuple(range(os.cpu_count() or 1))
+    # Each thread has a set of its own, and workers inherit the main thread's.
+    return tuple(sorted(os.sched_getaffinity(os.getpid())))
+
+
+def schedule_worker(pid: int, cpus: Collection[int], background: bool) -> None:
+    """Set a worker's priority, CPUs and OOM score. Each is a preference that a sandbox may deny."""
+    if not IS_LINUX:
+        return
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as score:  # noqa: PTH123
+        score.write("800" if background else "500")
+    with contextlib.suppress(OSError):
+        if background:
+            os.setpriority(os.PRIO_PROCESS, pid, 19)
+        if cpus:
+            os.sched_setaffinity(pid, cpus)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process, even inside native code, when its parent ends."""
+    if IS_LINUX:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def disable_core_dumps() -> None:
+    """macOS and Windows write none by default."""
+    if IS_LINUX:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
