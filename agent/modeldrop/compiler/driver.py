@@ -22,8 +22,7 @@ from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.runtimes.base import Source
 from modeldrop.runtimes.tvm_library import this_cpu
 
-_MODULES = {"tvm": "tvm_ffi", "mnn": "MNN"}
-_COMPILERS = {"tvm": "tvm", "mnn": "_tools"}
+_COMPILERS = {name: runtime.compiler for name, runtime in RUNTIMES.items() if runtime.compiler}
 _STEP_TIMEOUT_S = 1800.0
 
 
@@ -88,7 +87,7 @@ def _wanted(
     platforms: Sequence[Platform], note: Callable[[str], None]
 ) -> Iterator[tuple[str, Target | None]]:
     skipped: dict[str, None] = {}
-    for to in _MODULES:
+    for to in _COMPILERS:
         able = [platform for platform in platforms if to in platform.runtimes]
         if not able:
             skipped[f"{RUNTIMES[to].title}: no device has it ({RUNTIMES[to].install})"] = None
@@ -110,13 +109,13 @@ def _target_for(platform: Platform) -> Target:
 
 
 def _require(to: str) -> None:
-    runtime = RUNTIMES[to]
-    if importlib.util.find_spec(_MODULES[to]) is None:
+    runtime, (runtime_module, compiler_module) = RUNTIMES[to], _COMPILERS[to]
+    if importlib.util.find_spec(runtime_module) is None:
         raise Unavailable(
             Code.RUNTIME_MISSING, f"{runtime.title} is not installed here: {runtime.install}"
         )
     # The Debian package leaves the compilers out. Of TVM's, an empty folder remains.
-    compiler = importlib.util.find_spec(_COMPILERS[to])
+    compiler = importlib.util.find_spec(compiler_module)
     if compiler is None or compiler.origin is None:
         raise Unavailable(
             Code.RUNTIME_MISSING,
@@ -126,8 +125,10 @@ def _require(to: str) -> None:
 
 
 def _check_source(source: Report, to: str) -> None:
-    if to not in _MODULES:
-        raise Rejected(Code.UNSUPPORTED, f"a model compiles to tvm or mnn, not to {to}")
+    if to not in _COMPILERS:
+        raise Rejected(
+            Code.UNSUPPORTED, f"a model compiles to {' or '.join(_COMPILERS)}, not to {to}"
+        )
     if source.runtime not in IMPORTED:
         raise Rejected(
             Code.BAD_MODEL,
@@ -179,4 +180,4 @@ def _check(source: Report, draft: Path) -> tuple[int, str | None]:
         count = isolated(f"the check on {title}", Code.COMPILE_FAILED, _STEP_TIMEOUT_S, call)
     except Unavailable as error:
         return 0, error.message
-    return count, None if count else "the source model gives no numbers for made-up inputs"
+    return count, None if count else "the source model gives no stable numbers for made-up inputs"

@@ -1,9 +1,13 @@
-"""What every runtime offers to a worker: load, describe, infer, reset."""
+"""What every runtime offers to a worker: load, describe, infer, reset.
+
+A runtime is the module of its name in this package, with an entry in `protocol.runtimes`. The
+module has `load(source, threads)`, and may have `load_on_other_kernels(source)`.
+"""
 
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +16,7 @@ from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.runtimes import RUNTIMES
 
 Array = NDArray[Any]
+Tensors = Mapping[str, Array]
 
 # Open Inference Protocol names. BYTES is an object array whose elements are `bytes`.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -46,6 +51,13 @@ class TensorSpec:
     scale: float | None = None
     """None unless the tensor is quantised."""
     zero_point: int = 0
+    any_rank: ClassVar[bool] = False
+
+
+class UnrankedSpec(TensorSpec):
+    """A tensor whose file declares no shape, so that it takes any. Its `shape` is empty."""
+
+    any_rank = True
 
 
 @dataclass(frozen=True)
@@ -99,4 +111,17 @@ def load(source: Source, threads: int) -> Model:
         raise Unavailable(
             Code.RUNTIME_MISSING, f"{runtime.title} cannot be imported ({error}): {runtime.install}"
         ) from error
+    return model
+
+
+def load_on_other_kernels(source: Source) -> Model | None:
+    """A quantised model on a second set of kernels, which shows how another CPU may round.
+
+    None for a float model, and where the runtime has no other kernels that can run it.
+    """
+    module = importlib.import_module(f"modeldrop.runtimes.{source.runtime}")
+    try:
+        model: Model | None = getattr(module, "load_on_other_kernels", lambda _: None)(source)
+    except Rejected:
+        return None
     return model

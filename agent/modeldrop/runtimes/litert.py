@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.runtimes.base import Array, Description, Signature, Source, TensorSpec, datatype_of
+from modeldrop.runtimes.base import (
+    Array,
+    Description,
+    Signature,
+    Source,
+    TensorSpec,
+    UnrankedSpec,
+    datatype_of,
+)
 from modeldrop.runtimes.flatbuffer import Table
 
 _MAX_COMPLAINTS = 64 * 1024
@@ -26,6 +34,8 @@ class _Traits(NamedTuple):
     resources: bool
     quantized: bool
     custom_operators: list[str]
+    unranked: set[tuple[int, int]]
+    """The subgraph and index of each input that declares no shape."""
 
 
 class _Graph(NamedTuple):
@@ -151,6 +161,8 @@ class LiteRTModel:
             shape = tuple(details["shape_signature"].tolist())
             if scale and dtype.kind in "iu":
                 specs.append(TensorSpec(name, datatype, shape, float(scale), int(zero_point)))
+            elif (graph.subgraph, index) in self._traits.unranked:
+                specs.append(UnrankedSpec(name, datatype, shape))
             else:
                 specs.append(TensorSpec(name, datatype, shape))
         return tuple(specs)
@@ -195,6 +207,8 @@ def _read_traits(path: str) -> _Traits:
                     any(code.number(3, "i") == _VAR_HANDLE for code in codes),
                     any(tensor.number(1, "b") in _NARROW_TYPES for tensor in tensors),
                     [name for code in codes if (name := code.text(1))],
+                    # Older converters never set has_rank, and their empty shapes are scalars.
+                    _unranked(model) if any(t.number(8, "?") for t in tensors) else set(),
                 )
     except OSError as error:
         raise Rejected(Code.LOAD_FAILED, f"the model cannot be read: {error.strerror}") from None
@@ -208,6 +222,16 @@ def _read_traits(path: str) -> _Traits:
             "convert it with built-in operators only",
         )
     return traits
+
+
+def _unranked(model: Table) -> set[tuple[int, int]]:
+    found = set()
+    for subgraph, graph in enumerate(model.tables(2)):
+        inputs = graph.numbers(1, "i")
+        for index, tensor in enumerate(graph.tables(0)):
+            if index in inputs and not (tensor.numbers(0, "i") or tensor.number(8, "?")):
+                found.add((subgraph, index))
+    return found
 
 
 def _explain(error: Exception) -> str:

@@ -1,15 +1,25 @@
 """ONNX models on ONNX Runtime's CPU provider."""
 
 import importlib
+import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.runtimes.base import DTYPES, Array, Description, Signature, Source, TensorSpec
+from modeldrop.runtimes.base import (
+    DTYPES,
+    Array,
+    Description,
+    Signature,
+    Source,
+    TensorSpec,
+    UnrankedSpec,
+)
 
 _DATATYPES = {f"tensor({name.lower()})": name for name in DTYPES} | {
     "tensor(float16)": "FP16",
@@ -17,6 +27,8 @@ _DATATYPES = {f"tensor({name.lower()})": name for name in DTYPES} | {
     "tensor(double)": "FP64",
     "tensor(string)": "BYTES",
 }
+# What ZipMap makes of a classifier's probabilities: for each item, a map from class to probability.
+_CLASS_MAPS = ("seq(map(int64,tensor(float)))", "seq(map(string,tensor(float)))")
 _FATAL_ONLY = 4
 
 
@@ -43,11 +55,18 @@ class ONNXModel:
             raise Rejected(
                 Code.LOAD_FAILED, f"ONNX Runtime cannot load the model: {cause}"
             ) from None
-        self._signature = Signature(
-            "",
-            tuple(map(_spec, self._session.get_inputs())),
-            tuple(map(_spec, self._session.get_outputs())),
+        inputs = tuple(map(_spec, self._session.get_inputs()))
+        if not all(spec.shape for spec in inputs):
+            unranked = _unranked_inputs(path)
+            inputs = tuple(
+                UnrankedSpec(spec.name, spec.datatype, ()) if spec.name in unranked else spec
+                for spec in inputs
+            )
+        outputs = tuple(
+            TensorSpec(value.name, "FP32", (-1, -1)) if value.type in _CLASS_MAPS else _spec(value)
+            for value in self._session.get_outputs()
         )
+        self._signature = Signature("", inputs, outputs)
         self._output_names = [spec.name for spec in self._signature.outputs]
 
     def describe(self) -> Description:
@@ -81,6 +100,47 @@ def _spec(value: Any) -> TensorSpec:
     return TensorSpec(value.name, _DATATYPES[value.type], shape)
 
 
+def _unranked_inputs(path: str) -> set[str]:
+    """ONNX Runtime reports them as scalars, and a device has no `onnx` package to ask.
+
+    The numbers are fields of ONNX's schema: graph, input, name, type, tensor type and shape.
+    """
+    with (
+        Path(path).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        try:
+            return {
+                data[name].decode(errors="replace")
+                for value in _fields(data, slice(0, len(data)), 7, 11)
+                for name in _fields(data, value, 1)
+                if not any(_fields(data, value, 2, 1, 2))
+            }
+        except IndexError:  # ONNX Runtime also loads a format of its own, which is no protobuf.
+            return set()
+
+
+def _fields(data: mmap.mmap, message: slice, number: int, *inner: int) -> Iterator[slice]:
+    """Where the values of a protobuf field lie, or those of the fields `inner` within them."""
+    at = message.start
+
+    def varint() -> int:
+        nonlocal at
+        value = shift = 0
+        while True:
+            byte, at = int(data[at]), at + 1
+            value, shift = value | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                return int(value)
+
+    while at < message.stop:
+        field, wire_type = divmod(varint(), 8)
+        size = {1: 8, 5: 4}.get(wire_type) or varint() * (wire_type == 2)
+        value, at = slice(at, at + size), at + size
+        if field == number:
+            yield from _fields(data, value, *inner) if inner else [value]
+
+
 def _to_runtime(name: str, array: Array) -> Array:
     if not array.dtype.hasobject:
         return array if array.flags.aligned else array.copy()
@@ -90,7 +150,10 @@ def _to_runtime(name: str, array: Array) -> Array:
         raise Rejected(Code.BAD_INPUT, f"input {name} must hold UTF-8 text") from None
 
 
-def _from_runtime(array: Array) -> Array:
+def _from_runtime(array: Array | list[dict[Any, float]]) -> Array:
+    if isinstance(array, list):
+        rows = [[item[key] for key in sorted(item)] for item in array]
+        return np.array(rows, np.float32).reshape(len(rows), -1 if rows else 0)
     if not array.dtype.hasobject:
         return array
     return np.array([item.encode() for item in array.flat], object).reshape(array.shape)
