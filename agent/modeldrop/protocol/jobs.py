@@ -56,6 +56,9 @@ class RequestParameters(Schema):
     sequence_id: Id | None = None
     sequence_start: bool = False
     sequence_end: bool = False
+    threshold: float | None = None
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    labels: list[str | int] | str | int | None = None
 
 
 class Request(Schema):
@@ -113,6 +116,17 @@ class ResultParameters(Schema):
     queue_ms: float
     infer_ms: float
     source: str | None = None
+    ignored: list[str] | None = None
+
+
+class Segment(Schema):
+    """A window or a frame of a sound. Times are seconds from its start."""
+
+    start: float
+    end: float
+    predictions: list[Prediction]
+    embedding: list[float | None] | None = None
+    details: dict[str, Any] | None = None
 
 
 class Result(Schema):
@@ -128,6 +142,8 @@ class Result(Schema):
     masks: list[str] | None = None
     embedding: list[float | None] | None = None
     embeddings: list[list[float | None]] | None = None
+    segments: list[Segment] | None = None
+    details: dict[str, Any] | None = None
 
 
 class Error(Schema):

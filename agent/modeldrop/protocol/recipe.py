@@ -62,12 +62,32 @@ class Picture:
 @dataclass(frozen=True)
 class Sound:
     rate: int | None = None
+    window_s: float | None = None
+    hop_s: float | None = None
+    context_s: float | None = None
+    combine: Literal["mean", "max"] = "mean"
 
     def __post_init__(self) -> None:
         _demand(
             self.rate is not None and 1000 <= self.rate <= 384_000,
             "sound.rate must be the model's sample rate, from 1000 to 384000",
         )
+        for name, seconds in (("window_s", self.window_s), ("hop_s", self.hop_s)):
+            _demand(
+                seconds is None or 0.001 <= seconds <= 3600,
+                f"sound.{name} must be from 0.001 to 3600 seconds",
+            )
+        _demand(
+            0 <= (self.context_s or 0) <= 3600, "sound.context_s must be from 0 to 3600 seconds"
+        )
+
+
+@dataclass(frozen=True)
+class UserCode:
+    file: str | None = None
+
+    def __post_init__(self) -> None:
+        _demand(bool(self.file), "code.file must name a Python file")
 
 
 @dataclass(frozen=True)
@@ -119,12 +139,20 @@ class Recipe:
     sound: Sound | None = None
     raw: Raw | None = None
     detection: Detection | None = None
+    code: UserCode | None = None
+    state: dict[str, str] | None = None
+    """For each input that is fed back, the output that feeds it."""
+    constants: dict[str, Any] | None = None
+    fields: dict[str, tuple[str, ...]] | None = None
     inputs: tuple[dict[str, Any], ...] = ()
     outputs: tuple[dict[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         _demand(self.top_k is None or self.top_k > 0, "top_k must be 1 or more")
         _demand(self.classes is None or self.classes > 0, "classes must be 1 or more")
+        both = (self.state or {}).keys() & (self.constants or {}).keys()
+        _demand(not both, f"{printable(', '.join(both))} cannot be in [state] and [constants]")
+        _demand(not (self.fields and self.raw), "a job is [raw] or has [fields], not both")
 
 
 def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
@@ -188,7 +216,11 @@ def _convert(kind: Any, value: Any, place: str, strict: bool) -> Any:
         _demand(type(value) is kind, f"{place} must be {wanted}, {shown}")
         return value
     _demand(isinstance(value, Mapping), f"{place} must be a table, {shown}")
-    return dict(value) if origin is dict else _table(kind, value, place and f"{place}.", strict)
+    if origin is not dict:
+        return _table(kind, value, place and f"{place}.", strict)
+    if options[1] is Any:
+        return dict(value)
+    return {k: _convert(options[1], v, printable(f"{place}.{k}"), strict) for k, v in value.items()}
 
 
 def _table(table: Any, values: Mapping[str, Any], prefix: str, strict: bool) -> Any:

@@ -117,6 +117,17 @@ class Release(Versioned):
     labels: File | None = None
     """A JSON list with one string or null per class."""
     samples: tuple[Sample, ...] = ()
+    code: File | None = None
+    """The user's Python, which the recipe's `[code]` runs."""
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether it carries the user's Python, which only a key with `native_code` may sign."""
+        return self.code is not None
+
+    def encode(self) -> bytes:
+        # A release with no code has the bytes, and so the digest, that 0.1.0 gives it.
+        return self.model_dump_json(by_alias=True, exclude=None if self.code else {"code"}).encode()
 
     def files(self, variants: Iterable[Variant] | None = None) -> Iterator[File]:
         """What it takes to serve `variants`; by default, all of them."""
@@ -124,6 +135,8 @@ class Release(Versioned):
             yield from variant.files.values()
         if self.labels:
             yield self.labels
+        if self.code:
+            yield self.code
         for sample in self.samples:
             yield sample.job
             if sample.reference:

@@ -2,74 +2,71 @@
 
 import math
 import time
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
-from modeldrop.protocol.recipe import read_recipe
+from modeldrop.protocol.recipe import Recipe, read_recipe
 from modeldrop.runtimes import base
-from modeldrop.runtimes.base import DTYPES, Array, Signature, Source, TensorSpec
-from modeldrop.worker import ipc, tasks, tensors
-from modeldrop.worker.checks.synthetic import seeded_inputs
+from modeldrop.runtimes.base import Signature, Source, TensorSpec
+from modeldrop.worker import ipc
+from modeldrop.worker.binding import bound
+from modeldrop.worker.checks.compare import results_agree
+from modeldrop.worker.checks.samples import Samples, read_file
 from modeldrop.worker.decode.request import DecodedRequest, Decoder
 from modeldrop.worker.ipc import Failure, Kind
+from modeldrop.worker.pipeline import Pipeline
 from modeldrop.worker.results import Encoder
 from modeldrop.worker.runner import Runner
+from modeldrop.worker.user_code import UserCode
 
 _JOB = int(Kind.JOB)
+_MAX_LABEL_CHARS = 1000
 
 
 class RequestHandler:
     def __init__(self, load: ipc.Load) -> None:
         # Overflow and NaN are checked where they matter.
         np.seterr(all="ignore")
-        recipe, self.limits = read_recipe(load["recipe"]), load["limits"]
+        recipe, limits = read_recipe(load["recipe"]), load["limits"]
         declared = {key: list(getattr(recipe, key)) for key in ("inputs", "outputs")}
-        self.source = Source(
-            load["runtime"], load["files"], {k: v for k, v in declared.items() if v}
+        source = Source(load["runtime"], load["files"], {k: v for k, v in declared.items() if v})
+        runner = Runner(bound(lambda: base.load(source, load["threads"]), recipe), limits)
+        signatures = _by_name(runner.description.signatures, recipe.signature)
+        code, stateful = _user_code(recipe, load.get("code")), runner.description.stateful
+        if code:
+            # No job may get past the code by naming another signature.
+            signatures = dict([next(iter(signatures.items()))])
+        self._decoder = Decoder(
+            signatures, recipe, limits, stateful=stateful, for_code=bool(code and code.prepares)
         )
-        self.runner = Runner(lambda: base.load(self.source, load["threads"]), load["limits"])
-        self.signatures = _by_name(self.runner.description.signatures, recipe.signature)
-        self.decoder = Decoder(self.signatures, recipe, load["limits"])
+        labels = orjson.loads(read_file(load["labels"])) if load["labels"] else None
+        self._pipeline = Pipeline(runner, self._decoder, recipe, labels, code, limits)
         self._encoder = Encoder(load)
-        self._signature = self.decoder.defaults.signature
-        labels = orjson.loads(self.read(load["labels"])) if load["labels"] else None
-        self.task = tasks.make_task(
-            recipe, labels, self._signature, self.decoder.picture.geometry, self._warm_up()
-        )
-        several = len(self.signatures) > 1
-        self.loaded = {
-            **_interface(self._signature),
-            "signatures": {n: _interface(s) for n, s in self.signatures.items() if several},
-            "stateful": self.runner.description.stateful,
-        }
 
-    def _warm_up(self) -> Mapping[str, Array]:
-        """The first run packs weights and faults pages in, which no job should wait for."""
-        job = self.seeded(0)
-        try:
-            return self.runner.run(job.inputs, job.options)
-        except Rejected:
-            # A healthy model may refuse made-up input. Judging it is the samples' business.
-            return {
-                spec.name: np.zeros(tensors.smallest(spec.shape), DTYPES[spec.datatype])
-                for spec in self._signature.outputs
-            }
+        def other_kernels() -> Runner | None:
+            model = base.load_on_other_kernels(source)
+            return Runner(bound(lambda: model, recipe), limits) if model else None
+
+        self._samples = Samples(self._pipeline, other_kernels)
+        self.loaded = {
+            **_interface(self._decoder.defaults.signature),
+            "signatures": {n: _interface(s) for n, s in signatures.items() if len(signatures) > 1},
+            "stateful": stateful,
+        }
 
     def answer(self, kind: int, meta: Any, body: bytes) -> tuple[Any, bytes]:
         if kind == _JOB:
             return self._job(body, *meta)
         if kind == Kind.TIME:
             return self._time(meta), b""
-        if kind in (Kind.CHECK, Kind.RECORD):
-            # Most workers only ever serve.
-            from modeldrop.worker.checks import samples
-
-            return (samples.check if kind == Kind.CHECK else samples.record)(self, meta)
+        if kind == Kind.CHECK:
+            self._samples.check(meta)
+            return None, b""
+        if kind == Kind.RECORD:
+            return self._samples.record(meta)
         if kind == Kind.COMPARE:
             return self._compare(meta, body), b""
         raise Rejected(Code.UNSUPPORTED, f"a worker takes no frame of kind {kind}")
@@ -88,20 +85,23 @@ class RequestHandler:
             # JSON is read even so, since the error should carry the job's own id.
             if deadline is not None and begun > deadline and not payload.startswith(b"{"):
                 raise _expired(begun - received)
-            self.decoder.decode(job, payload, properties)
+            self._decoder.decode(job, payload, properties)
             started, timeout_s = time.monotonic(), job.options.timeout_s
             if (deadline is not None and started > deadline) or (
                 timeout_s and started > received + timeout_s
             ):
                 raise _expired(started - received)
-            outputs = self.runner.run(job.inputs, job.options)
+            outputs, answer = self._pipeline.run(job)
             parameters: dict[str, Any] = {
                 "queue_ms": int(max(begun - received, 0) * 1e6) / 1e3,
-                "infer_ms": int((time.monotonic() - started) * 1e6) / 1e3,
+                "infer_ms": int(self._pipeline.infer_s * 1e6) / 1e3,
             }
             if source is not None:
                 parameters["source"] = source
-            answer = self.interpret(job, outputs) if self.task else None
+            if (job.options.ignored or job.options.selection) and (
+                ignored := self._ignored(job, answer is not None)
+            ):
+                parameters["ignored"] = ignored
             result, length = self._encoder.encode(
                 job, job.id or default_id, outputs, answer, parameters
             )
@@ -112,12 +112,18 @@ class RequestHandler:
             return Failure(Code.TOO_LARGE.value, message, job.id), b""
         if answer and answer["predictions"]:
             best = answer["predictions"][0]
-            return (length, best["label"], best["score"]), result
+            label = best["label"] and best["label"][:_MAX_LABEL_CHARS]
+            return (length, label, best["score"]), result
         return (length, None, None), result
 
-    def _compare(self, request: ipc.Compare, body: bytes) -> bool:
-        from modeldrop.worker.checks.compare import results_agree
+    def _ignored(self, job: DecodedRequest, has_predictions: bool) -> tuple[str, ...]:
+        if self._pipeline.code:
+            # The user's code may read any parameter.
+            return ()
+        selection = None if has_predictions else job.options.selection
+        return job.options.ignored + (selection.given() if selection else ())
 
+    def _compare(self, request: ipc.Compare, body: bytes) -> bool:
         properties, split = ipc.JobInfo(*request["job"]).properties, request["job_bytes"]
         # The job has had its answer, so its deadline no longer matters.
         meta, ours = self._job(body[:split], "", math.inf, None, properties)
@@ -128,50 +134,25 @@ class RequestHandler:
             raise Rejected(meta.code, meta.error)
         return False
 
-    def interpret(self, job: DecodedRequest, outputs: Mapping[str, Array]) -> dict[str, Any] | None:
-        """The recipe speaks of the default signature only."""
-        if self.task is None or job.options.signature is not self._signature:
-            return None
-        return tasks.answer(self.task, job.inputs, outputs, job.placement)
-
-    def seeded(self, seed: int) -> DecodedRequest:
-        job = DecodedRequest()
-        job.options = self.decoder.defaults
-        job.inputs = seeded_inputs(self._signature, self.decoder.picture.geometry, seed)
-        return job
-
-    def sample(self, path: str) -> DecodedRequest:
-        """A sample is a job or a seed. It runs on fresh state, whatever it asks for."""
-        payload = self.read(path)
-        if payload.startswith(ipc.SEED_PREFIX):
-            return self.seeded(int(payload.removeprefix(ipc.SEED_PREFIX)))
-        job = DecodedRequest()
-        self.decoder.decode(job, payload, None)
-        if job.options.sequence_id is not None:
-            # Its items are steps of a sequence of their own, under an id that no client can send.
-            job.options = job.options._replace(
-                sequence_id="", sequence_start=True, sequence_end=True
-            )
-        return job
-
     def _time(self, request: ipc.Time) -> ipc.Timed:
-        job = self.sample(request["sample"]) if request["sample"] else self.seeded(0)
+        job = self._samples.inputs_to_time(request["sample"])
         spans: list[tuple[float, float]] = []
         end = time.perf_counter()
         stop = end + request["seconds"]
         while end < stop or len(spans) < request["runs"]:
             start = time.perf_counter()
-            self.runner.run(job.inputs, job.options)
+            self._pipeline.runner.run(job.inputs, job.options)
             end = time.perf_counter()
             spans.append((start, end))
         return {"spans": spans}
 
-    @staticmethod
-    def read(path: str) -> bytes:
-        try:
-            return Path(path).read_bytes()
-        except OSError as error:
-            raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+
+def _user_code(recipe: Recipe, path: str | None) -> UserCode | None:
+    if recipe.code is None:
+        return None
+    if path is None:
+        raise Rejected(Code.BAD_RECIPE, "the recipe has [code], and the release has no such file")
+    return UserCode(read_file(path), recipe.code.file or "")
 
 
 def _expired(waited_s: float) -> Unavailable:

@@ -55,6 +55,8 @@ class Load(TypedDict):
     release: str
     device: str
     limits: Limits
+    code: NotRequired[str | None]
+    """The path of the user's Python. It is not among `files`, whose roles any variant can name."""
     secrets: NotRequired[list[str]]
     """Files that the worker locks itself out of before it reads the model."""
 

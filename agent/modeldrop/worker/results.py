@@ -12,8 +12,6 @@ from modeldrop.worker import tensors
 from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.ipc import Load
 
-# A board with no battery boots in 1970, and no time is better than a wrong one.
-
 
 class Encoder:
     def __init__(self, load: Load) -> None:
@@ -54,7 +52,7 @@ class Encoder:
                 if least_bytes > self._limit_bytes and spec.datatype != "BYTES":
                     raise self._too_large(least_bytes)
                 if as_bytes:
-                    data = tensors.pack_strings(array) if array.dtype.hasobject else array.tobytes()
+                    data = tensors.to_bytes(array) if array.dtype.hasobject else array.tobytes()
                     extras["binary_data_size"] = len(data)
                     binary.append(data)
                 if extras:

@@ -33,7 +33,7 @@ def shown(value: object) -> str:
 
 
 def described(spec: TensorSpec) -> str:
-    return f"{spec.name} ({spec.datatype} {list(spec.shape)})"
+    return f"{spec.name} ({spec.datatype} {'of any shape' if spec.any_rank else list(spec.shape)})"
 
 
 def check_size(size_bytes: int, limit_bytes: int) -> None:
@@ -74,11 +74,17 @@ def _fitted_shape(shape: Shape, pattern: Shape) -> Shape | None:
     return None
 
 
+def can_take(spec: TensorSpec, shape: Shape) -> bool:
+    """Whether the shape fits, as a whole or as one step of a series."""
+    patterns = (spec.shape, spec.shape[-1:])
+    return spec.any_rank or any(_fitted_shape(shape, p) is not None for p in patterns)
+
+
 def fit(array: Array, spec: TensorSpec) -> Array:
     """The array in the input's type and rank. Its first dimension may still hold a batch."""
-    if array.shape != spec.shape:
+    if array.shape != spec.shape and not spec.any_rank:
         shape = _fitted_shape(array.shape, spec.shape)
-        if shape is None or not array.size:
+        if shape is None or not (array.size or matches(array.shape, spec.shape)):
             raise bad_input(f"input {described(spec)} cannot take the shape {list(array.shape)}")
         if shape != array.shape:
             array = array.reshape(shape)
@@ -91,6 +97,8 @@ def fit(array: Array, spec: TensorSpec) -> Array:
 def _cast(array: Array, dtype: np.dtype[Any], spec: TensorSpec) -> Array:
     """Only conversions that need no guess about what the numbers mean."""
     sent, kind = datatype_of(array.dtype), array.dtype.kind
+    if not array.size:
+        return np.empty(array.shape, dtype)
     if sent == spec.datatype:
         return _utf8(array, spec.name) if kind == "U" else array.astype(dtype)
     if kind == "f" and spec.scale:
@@ -196,8 +204,7 @@ def _strings(items: list[bytes], shape: Shape) -> Array:
     return np.array(items, object).reshape(shape)
 
 
-def unpack_strings(data: bytes, shape: Shape, name: str) -> Array:
-    """Triton's layout: each element is a 32-bit length and its bytes."""
+def _unpack_strings(data: bytes, shape: Shape, name: str) -> Array:
     items: list[bytes] = []
     at, count = 0, math.prod(shape)
     while at + _LENGTH.size <= len(data) and len(items) < count:
@@ -209,5 +216,15 @@ def unpack_strings(data: bytes, shape: Shape, name: str) -> Array:
     return _strings(items, shape)
 
 
-def pack_strings(array: Array) -> bytes:
-    return b"".join(_LENGTH.pack(len(item)) + item for item in array.ravel().tolist())
+def from_bytes(data: bytes | bytearray, datatype: str, shape: Shape, name: str) -> Array:
+    if datatype == "BYTES":
+        return _unpack_strings(bytes(data), shape, name)
+    return np.frombuffer(data, DTYPES[datatype].newbyteorder("<")).reshape(shape)
+
+
+def to_bytes(array: Array) -> bytes:
+    """Triton's layout: little-endian numbers, or each string after its 32-bit length."""
+    if array.dtype.kind not in "OSU":
+        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    items = (i if isinstance(i, bytes) else str(i).encode() for i in array.ravel().tolist())
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)

@@ -14,7 +14,7 @@ from modeldrop.fleet.broker.connection import connect
 from modeldrop.protocol.topics import Address, check_name, is_name
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.worker.decode import npy
-from modeldrop.worker.decode.audio import is_wav
+from modeldrop.worker.decode.audio import sound_format
 from modeldrop.worker.decode.image import picture_format
 
 INDEX = "index.jsonl"
@@ -67,8 +67,8 @@ def _save(folder: Path, address: Address, message: Message) -> dict[str, Any] | 
 def _suffix(data: bytes) -> str:
     if kind := picture_format(data):
         return "jpg" if kind == "JPEG" else kind.lower()
-    if is_wav(data):
-        return "wav"
+    if kind := sound_format(data):
+        return kind.lower()
     return next((suffix for magic, suffix in _SUFFIXES.items() if data.startswith(magic)), "bin")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected, error_for
 from modeldrop.runtimes.base import DTYPES, Array, datatype_of
+from modeldrop.worker import tensors
 from modeldrop.worker.ipc import HEADER_LENGTH
 
 Input = Array | Mapping[str, Any] | bytes | str | os.PathLike[str]
@@ -64,11 +65,7 @@ def _named(arrays: Mapping[str, Any], parameters: Mapping[str, Any]) -> bytes:
         datatype = datatype_of(array.dtype)
         if datatype is None:
             raise Rejected(Code.BAD_INPUT, f"input {name} is {array.dtype}, which no model takes")
-        if datatype == "BYTES":
-            items = (i if isinstance(i, bytes) else str(i).encode() for i in array.ravel().tolist())
-            body = b"".join(len(item).to_bytes(4, "little") + item for item in items)
-        else:
-            body = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        body = tensors.to_bytes(array)
         bodies.append(body)
         size = {"binary_data_size": len(body)}
         inputs.append(
@@ -114,10 +111,8 @@ def _tensor(output: Mapping[str, Any], body: io.BytesIO) -> Array:
         if dtype.kind == "O":
             data = [item.encode(errors="surrogateescape") for item in data]
         return np.array(data, dtype).reshape(output["shape"])
-    raw = body.read(size)
-    if dtype.kind != "O":
-        return np.frombuffer(bytearray(raw), dtype.newbyteorder("<")).reshape(output["shape"])
-    items, rest = [], io.BytesIO(raw)
-    while prefix := rest.read(4):
-        items.append(rest.read(int.from_bytes(prefix, "little")))
-    return np.array(items, object).reshape(output["shape"])
+    raw, shape = bytearray(body.read(size)), tuple(output["shape"])
+    try:
+        return tensors.from_bytes(raw, output["datatype"], shape, output["name"])
+    except Rejected:
+        raise ValueError(f"the strings of output {output['name']} are damaged") from None

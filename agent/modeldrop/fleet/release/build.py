@@ -18,6 +18,7 @@ from modeldrop.pool.machine import Machine
 from modeldrop.pool.process import DEFAULT_LIMITS
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.release import MAX_BLOB_BYTES, Platform, Release, Sample, Variant
+from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.protocol.schema import digest_of
 from modeldrop.worker import ipc
 
@@ -44,7 +45,7 @@ class BuiltRelease:
     digest: str
     chunks: ChunkSet
     content: str
-    """Names what a version stands for: the source model, its recipe and its labels."""
+    """Names what a version stands for: the source model, its recipe, labels and code."""
     loads: dict[str, ipc.Load]
     """By variant, for those that can run on this machine."""
     interface: ipc.Loaded | None
@@ -57,7 +58,7 @@ async def pack(
     reports = [inspect(path) for path in contents.models]
     for report in reports:
         report.check()
-    if contents.params and not any(report.runtime == "tvm" for report in reports):
+    if contents.params and not any(RUNTIMES[r.runtime].separate_weights for r in reports):
         raise Rejected(Code.BAD_INPUT, "--params goes with a TVM library, and there is none")
     prepared = prepare(
         contents.models[0],
@@ -77,12 +78,16 @@ async def pack(
     if prepared.labels is not None:
         labels.write_text(json.dumps(prepared.labels))
     labels_file = chunks.add_file(labels.read_bytes()) if labels.exists() else None
+    code, code_file = scratch / "code.py", None
+    if prepared.code is not None:
+        code.write_bytes(prepared.code)
+        code_file = chunks.add_file(prepared.code)
     variants: list[Variant] = []
     loads: dict[str, ipc.Load] = {}
     here = Machine.detect().platform
     for report in [*reports, *built]:
         paths = {"model": report.path}
-        if contents.params and report.runtime == "tvm" and report in reports:
+        if contents.params and RUNTIMES[report.runtime].separate_weights and report in reports:
             paths["params"] = contents.params
         variant = await asyncio.to_thread(_variant, report, paths, variants, chunks)
         variants.append(variant)
@@ -93,6 +98,7 @@ async def pack(
                 threads=1,
                 recipe=prepared.recipe,
                 labels=str(labels) if labels_file else None,
+                code=str(code) if code_file else None,
                 model_name=name,
                 model_version="",
                 release="",
@@ -118,6 +124,7 @@ async def pack(
         for path, label in contents.samples
     )
     meaning = [variants[0].model_dump()["files"], prepared.recipe, prepared.labels]
+    meaning += [code_file.sha256] if code_file else []
     content = digest_of(json.dumps(meaning, sort_keys=True).encode())[:12]
     release = _release(
         version=default_version(content) if contents.version is None else contents.version,
@@ -125,6 +132,8 @@ async def pack(
         recipe=prepared.recipe,
         labels=labels_file,
         samples=samples,
+        code=code_file,
+        requires=("code",) if code_file else (),
     )
     digest = chunks.add_blob(release.encode())
     return BuiltRelease(release, digest, chunks, content, loads, made.loaded if made else None)
@@ -135,7 +144,7 @@ def _wants_scaling(loaded: ipc.Loaded, prepared: Prepared) -> bool:
     recipe, (first, *others) = prepared.recipe, loaded["inputs"] or [{"shape": ()}]
     if others or len(shape := first["shape"]) != 4 or first["datatype"] == "UINT8":
         return False
-    unscaled = "mean" not in recipe.get("picture", {}) and "raw" not in recipe
+    unscaled = "mean" not in recipe.get("picture", {}) and not recipe.keys() & {"raw", "code"}
     return bool(prepared.labels or "task" in recipe) and unscaled and 3 in (shape[1], shape[3])
 
 

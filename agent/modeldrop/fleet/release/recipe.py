@@ -24,6 +24,7 @@ class Prepared:
     labels: Labels | None
     notes: list[str]
     """What the operator should know about choices that were made for them."""
+    code: bytes | None = None
 
 
 def prepare(
@@ -76,7 +77,18 @@ def prepare(
         raise _bad(
             "mean and std are for pixels of 0 to 255, and these look like 0 to 1: multiply by 255"
         )
-    return Prepared(with_requirements({"format": 1} | document) if document else {}, names, notes)
+    code = _user_code(document, recipe)
+    document = with_requirements({"format": 1} | document) if document else {}
+    return Prepared(document, names, notes, code)
+
+
+def _user_code(document: dict[str, Any], recipe: Path | None) -> bytes | None:
+    """The file beside the recipe. Only its name stays in the recipe, for error messages."""
+    if recipe is None or "code" not in document:
+        return None
+    path = recipe.parent / document["code"]["file"]
+    document["code"] = {"file": path.name}
+    return _read(path, _MAX_RECIPE_BYTES)
 
 
 def _add_scaling(

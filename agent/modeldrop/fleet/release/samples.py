@@ -55,6 +55,10 @@ async def make_samples(load: ipc.Load, given: Sequence[tuple[Path, str | None]])
                         samples += await _seeded(worker, scratch, [])
             else:
                 samples = await _seeded(worker, scratch, notes)
+                if load.get("code"):
+                    notes.append(
+                        "made-up inputs do not run the recipe's code: give a real --sample"
+                    )
     finally:
         await worker.stop()
     return Samples(samples, notes, worker.loaded)

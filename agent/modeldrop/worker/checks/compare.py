@@ -31,6 +31,8 @@ def results_agree(ours: bytes, our_length: int, theirs: bytes, their_length: int
         orjson.loads(ours[: our_length or None]),
         orjson.loads(theirs[: their_length or None]),
     )
+    if not _details_agree(one.get("details"), other.get("details")):
+        return False
     for key in ("embedding", "embeddings"):
         if key in one and key in other:
             return distance(np.array(one[key], float), np.array(other[key], float)) <= _MAX_DISTANCE
@@ -43,6 +45,19 @@ def results_agree(ours: bytes, our_length: int, theirs: bytes, their_length: int
         )
     arrays = _arrays(one, ours[our_length:]), _arrays(other, theirs[their_length:])
     return bool(arrays[0]) and len(arrays[0]) == len(arrays[1]) and all(map(_arrays_agree, *arrays))
+
+
+def _details_agree(one: Any, other: Any) -> bool:
+    """What the user's code adds to a result. Only its real numbers may differ, and not by much."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(_details_agree(one[key], other[key]) for key in one.keys() & other.keys())
+    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        if set(map(type, one + other)) == {float}:
+            return distance(np.array(one), np.array(other)) <= _MAX_DISTANCE
+        return all(map(_details_agree, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=_MAX_DISTANCE)
+    return bool(one == other)
 
 
 def _by_item(predictions: list[dict[str, Any]]) -> dict[int, list[dict[str, Any]]]:
@@ -98,10 +113,7 @@ def _arrays(result: dict[str, Any], binary: bytes) -> list[Array]:
         else:
             data = binary[at : at + parameters["binary_data_size"]]
             at += len(data)
-            if datatype == "BYTES":
-                array = tensors.unpack_strings(data, shape, name)
-            else:
-                array = np.frombuffer(data, DTYPES[datatype]).reshape(shape)
+            array = tensors.from_bytes(data, datatype, shape, name)
         scale, zero_point = parameters.get("scale"), parameters.get("zero_point", 0)
         arrays.append(
             tensors.dequantize(array, TensorSpec(name, datatype, shape, scale, zero_point))

@@ -1,264 +1,210 @@
 """Records what a model answers to a sample, and checks another copy of it against that.
 
-An output is compared by its distance from the reference, relative to their size. What is allowed
-is measured when the sample is recorded: the model runs again on other kernels, and on inputs that
-are nudged just enough to change its rounding, as another CPU would.
+For a sound, `outputs` in a tolerance and a reference are those of its first window, which is all
+that 0.1.0 runs. Where it has more, `windows` holds the same for all of them, and its label is that
+of the whole.
 """
 
-import contextlib
-import zlib
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
 
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.text import printable
-from modeldrop.runtimes.base import Array, Model, TensorSpec
-from modeldrop.worker import ipc, tensors
-from modeldrop.worker.checks import synthetic
-from modeldrop.worker.checks.compare import (
-    SURE,
-    class_of,
-    distance,
-    is_among,
-    is_probability_vector,
-)
+from modeldrop.runtimes.base import Tensors
+from modeldrop.worker import ipc
+from modeldrop.worker.checks import tolerance
+from modeldrop.worker.checks.compare import SURE, class_of, is_among
 from modeldrop.worker.decode.request import DecodedRequest
+from modeldrop.worker.pipeline import Pipeline
 from modeldrop.worker.runner import Runner
 from modeldrop.worker.tasks.base import Prediction
 from modeldrop.worker.tasks.classification import Classification
 
-if TYPE_CHECKING:
-    from modeldrop.worker.handler import RequestHandler
-
 _FORMAT = 1
-_SKETCH_SIZE = 256
-_NUDGES = 4
-_MAX_FINDS = 20
-# The distance allowed is a floor plus a multiple of the widest that a healthy run showed.
-_FLOAT_FLOOR, _FILE_FLOOR, _QUANTIZED_FLOOR = 0.002, 0.02, 0.1
-_MARGIN = 2.0
-# An output that is nearly all zeros may move by a few steps of its quantisation.
-_LEAST_STEPS = 40
-# Unrelated outputs are about 1 apart or more, so a wider tolerance would tell nothing.
-_WIDEST = 0.8
+_MAX_DETECTIONS = 20
 # Rounding may swap two classes that were nearly tied when the sample was recorded.
 _NEAR_TIE = 0.6
-_CATEGORIES = ("BOOL", "BYTES", "INT32", "INT64", "UINT32", "UINT64")
 
 
-def record(handler: "RequestHandler", request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
-    job = handler.sample(request["sample"])
-    outputs = _run(handler, job)
-    if label := request.get("options", {}).get("label"):
-        _check_label(handler, job, outputs, label, 1.0)
-    signature, other = job.options.signature, _other_kernels(handler)
-    rounds = bool(other) or any(spec.scale for spec in signature.inputs + signature.outputs)
-    floor = _QUANTIZED_FLOOR if rounds else _FILE_FLOOR if job.from_file else _FLOAT_FLOOR
-    specs = {spec.name: spec for spec in signature.outputs}
-    expected = {name: _expectation(outputs[name], spec, rounds) for name, spec in specs.items()}
-    sketches = {name: _sketch(outputs[name], spec, expected[name]) for name, spec in specs.items()}
-    finds = _sure_finds(handler, job, outputs) if job.from_file else []
-
-    spreads = dict.fromkeys(specs, 0.0)
-    for again in _healthy_runs(handler, job, other):
-        for name, spec in specs.items():
-            apart = _distance(sketches[name], again[name], spec, expected[name])
-            spreads[name] = max(spreads[name], apart)
-        if finds:
-            found = _predictions(handler, job, again)
-            finds = [find for find in finds if is_among(find, found)]
-    for name, spec in specs.items():
-        allowed = max(floor, _FILE_FLOOR * (spec.datatype == "FP16")) + _MARGIN * spreads[name]
-        if allowed <= _WIDEST:
-            expected[name]["distance"] = round(allowed, 4)
-        else:
-            del sketches[name]
-
-    recorded = ipc.Recorded(
-        tolerance={"format": _FORMAT, "inputs": _inputs(job), "outputs": expected},
-        unstable=[name for name in specs if name not in sketches],
-        faint=all(np.square(s).sum() <= _least(specs[name]) ** 2 for name, s in sketches.items()),
-    )
-    if not sketches and not finds:
-        return recorded, b""
-    reference = {"format": _FORMAT, "outputs": sketches, "finds": finds}
-    return recorded, orjson.dumps(reference, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def _expectation(array: Array, spec: TensorSpec, rounds: bool) -> dict[str, Any]:
-    expected: dict[str, Any] = {"datatype": spec.datatype, "shape": list(array.shape)}
-    if rounds and array.ndim == len(spec.shape):
-        # How many things a model finds can depend on its rounding.
-        expected["shape"] = [
-            -1 if free < 0 else size for size, free in zip(array.shape, spec.shape, strict=True)
-        ]
-    if not rounds and spec.datatype == "FP32" and is_probability_vector(array):
-        # A softmax that is sure of one class hides damage, and its logarithm does not.
-        expected["logarithm"] = True
-    return expected
-
-
-def check(handler: "RequestHandler", request: ipc.Check) -> tuple[None, bytes]:
-    if request["tolerance"].get("format", _FORMAT) != _FORMAT:
-        raise Rejected(Code.UNSUPPORTED, "the sample is of a newer format: upgrade modeldrop")
+def read_file(path: str) -> bytes:
     try:
-        job = handler.sample(request["sample"])
-        outputs = _run(handler, job)
-    except Rejected as error:
-        raise _failed(error.message) from None
-    if request["label"] is not None:
-        _check_label(handler, job, outputs, request["label"], _NEAR_TIE)
-    if (inputs := request["tolerance"].get("inputs")) not in (None, _inputs(job)):
-        raise _failed(f"the model takes {_inputs(job)}, and the reference took {inputs}")
-    reference = orjson.loads(handler.read(request["reference"])) if request["reference"] else {}
-    for find in reference.get("finds", ()):
-        if not is_among(find, _predictions(handler, job, outputs)):
-            raise _failed(printable(f"{class_of(find)} is not found where the reference has it"))
-    sketches = reference.get("outputs", {})
-    specs = {spec.name: spec for spec in job.options.signature.outputs}
-    for name, expected in request["tolerance"].get("outputs", {}).items():
-        if name not in specs:
-            raise _failed(f"the model has no output {name}: it has {', '.join(specs)}")
-        spec, array = specs[name], outputs[name]
-        if spec.datatype != expected["datatype"] or not tensors.matches(
-            array.shape, expected["shape"]
-        ):
-            raise _failed(
-                f"output {name} is {spec.datatype} {list(array.shape)}, and the reference is "
-                f"{expected['datatype']} {expected['shape']}"
-            )
-        if name in sketches and "distance" in expected:
-            apart = _distance(np.array(sketches[name]), array, spec, expected)
-            if apart > expected["distance"]:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+
+
+class Samples:
+    def __init__(self, pipeline: Pipeline, other_kernels: Callable[[], Runner | None]) -> None:
+        """`pipeline` holds the release's runner and decoder."""
+        self._pipeline, self._other_kernels = pipeline, other_kernels
+
+    def record(self, request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
+        job, whole = self._jobs(request["sample"])
+        outputs, predictions = self._run(job)
+        if label := request.get("options", {}).get("label"):
+            self._check_label(self._run(whole)[1] if whole else predictions, label, 1.0)
+        signature, other = job.options.signature, self._other_kernels()
+        detections = self._sure_detections(predictions or []) if job.from_file else []
+        found = self._calibrate(job, outputs, other, detections)
+        stored = {"format": _FORMAT, "inputs": self._inputs(job), "outputs": found.expected}
+        reference = {"format": _FORMAT, "outputs": found.sketches, "finds": detections}
+        if whole:
+            windows = self._calibrate(whole, self._run(whole)[0], other, [])
+            stored["windows"], reference["windows"] = windows
+        recorded = ipc.Recorded(
+            tolerance=stored,
+            unstable=[name for name in found.expected if name not in found.sketches],
+            faint=tolerance.is_faint(found, signature),
+        )
+        if not (found.sketches or detections or reference.get("windows")):
+            return recorded, b""
+        return recorded, orjson.dumps(reference, option=orjson.OPT_SERIALIZE_NUMPY)
+
+    def check(self, request: ipc.Check) -> None:
+        stored = request["tolerance"]
+        if stored.get("format", _FORMAT) != _FORMAT:
+            raise Rejected(Code.UNSUPPORTED, "the sample is of a newer format: upgrade modeldrop")
+        try:
+            job, whole = self._jobs(request["sample"])
+            runs = {"outputs": self._run(job)}
+            if whole and ("windows" in stored or not stored):
+                runs["windows"] = self._run(whole)
+            inputs = self._inputs(job)
+        except Rejected as error:
+            raise _failed(error.message) from None
+        predictions = runs.get("windows", runs["outputs"])[1]
+        if request["label"] is not None:
+            self._check_label(predictions, request["label"], _NEAR_TIE)
+        if stored.get("inputs") not in (None, inputs):
+            raise _failed(f"the model takes {inputs}, and the reference took {stored['inputs']}")
+        reference = orjson.loads(read_file(request["reference"])) if request["reference"] else {}
+        for each in reference.get("finds", ()):
+            if not is_among(each, runs["outputs"][1] or []):
                 raise _failed(
-                    f"output {name} is {apart:.1%} away from the reference, and "
-                    f"{expected['distance']:.1%} is allowed"
+                    printable(f"{class_of(each)} is not found where the reference has it")
                 )
-    return None, b""
+        for key, (outputs, _) in runs.items():
+            expected = tolerance.Reference(stored.get(key, {}), reference.get(key, {}))
+            if problem := tolerance.wrong_form(expected, job.options.signature, outputs):
+                raise _failed(problem)
+            for name, how_far in tolerance.too_far(expected, job.options.signature, outputs):
+                raise _failed(f"output {name} is {how_far}")
+
+    def inputs_to_time(self, path: str | None) -> DecodedRequest:
+        """One run of the bare model."""
+        job = self._jobs(path)[0] if path else self._pipeline.seeded(0)
+        job.inputs = dict(self._model_inputs(job))
+        return job
+
+    def _jobs(self, path: str) -> tuple[DecodedRequest, DecodedRequest | None]:
+        """A sample is a job or a seed. It runs on fresh state, whatever it asks for.
+
+        A sound of several windows gives two jobs: its first window, and the whole.
+        """
+        payload, decoder = read_file(path), self._pipeline.decoder
+        if payload.startswith(ipc.SEED_PREFIX):
+            return self._pipeline.seeded(int(payload.removeprefix(ipc.SEED_PREFIX))), None
+        job = DecodedRequest()
+        decoder.decode(job, payload, None)
+        every = tuple((spec, False) for spec in job.options.signature.outputs)
+        job.options = job.options._replace(outputs=every, outputs_named=True, selection=None)
+        if job.options.sequence_id is not None:
+            # Its items are steps of a sequence of their own, under an id that no client can send.
+            job.options = job.options._replace(
+                sequence_id="", sequence_start=True, sequence_end=True
+            )
+        if not (
+            job.sound and decoder.windowing and (start := decoder.windowing.opening(job.sound))
+        ):
+            return job, None
+        first = copy.copy(job)
+        first.sound = start
+        return first, job
+
+    def _run(
+        self, job: DecodedRequest, runner: Runner | None = None
+    ) -> tuple[Tensors, list[Prediction] | None]:
+        outputs, answer = self._pipeline.run(job, runner)
+        for name, array in outputs.items():
+            # Minus infinity is the logarithm of a probability of 0, and masks use it on purpose.
+            if array.dtype.kind == "f" and not (array < np.inf).all():
+                raise _failed(f"output {name} holds NaN or infinity")
+        kept = {name: array.copy() for name, array in outputs.items()}
+        return kept, answer["predictions"] if answer else None
+
+    def _calibrate(
+        self,
+        job: DecodedRequest,
+        outputs: Tensors,
+        other: Runner | None,
+        detections: list[Prediction],
+    ) -> tolerance.Reference:
+        """Drops from `detections` those that a healthy run does not repeat."""
+
+        def run(runner: Runner) -> Tensors:
+            again, answer = self._pipeline.run(job, runner)
+            if answer:
+                detections[:] = [d for d in detections if is_among(d, answer["predictions"])]
+            return again
+
+        signature, own = job.options.signature, self._pipeline.runner
+        healthy: Iterator[Tensors] = tolerance.healthy_runs(
+            signature,
+            lambda change: run(own.changing(change)),
+            (lambda: run(other)) if other else None,
+        )
+        return tolerance.calibrate(
+            signature, outputs, healthy, quantized=bool(other), from_file=job.from_file
+        )
+
+    def _check_label(
+        self, predictions: list[Prediction] | None, label: str, share_of_best: float
+    ) -> None:
+        if predictions is None:
+            raise _failed(
+                f"the release has no labels to find {printable(label)} among: give --labels"
+            )
+        found = predictions
+        if predictions and isinstance(self._pipeline.task, Classification):
+            best = predictions[0]["score"]
+            found = [p for p in predictions if p["score"] >= min(best, best * share_of_best)]
+        for each in found:
+            # ImageNet's labels list synonyms, and any one of them will do.
+            name = str(class_of(each)).casefold()
+            if label.casefold() in (part.strip() for part in [name, *name.split(",")]):
+                return
+        got = ", ".join(f"{class_of(p)} ({p['score'] or 0:.2f})" for p in predictions[:3])
+        raise _failed(printable(f"the answer should be {label}, and is {got or 'nothing'}"))
+
+    def _model_inputs(self, job: DecodedRequest) -> Tensors:
+        if job.options.signature is not self._pipeline.decoder.defaults.signature:
+            return job.inputs
+        windowing = self._pipeline.decoder.windowing
+        window = next(windowing.windows(job.sound)) if job.sound and windowing else None
+        return self._pipeline.prepare(job, window)[0]
+
+    def _inputs(self, job: DecodedRequest) -> dict[str, Any]:
+        """A seed fits any model, so that a variant with other inputs would otherwise pass."""
+        inputs = self._model_inputs(job)
+        return {
+            spec.name: f"{spec.datatype} {list(inputs[spec.name].shape)}"
+            for spec in job.options.signature.inputs
+        }
+
+    def _sure_detections(self, predictions: list[Prediction]) -> list[Prediction]:
+        """A detector's doubtful boxes change order with its rounding, which spoils the comparison
+        of its outputs. The boxes that it is sure of stay."""
+        task = self._pipeline.task
+        least = max(SURE, task.threshold + 0.15) if task else SURE
+        return [
+            p for p in predictions[:_MAX_DETECTIONS] if "box" in p and (p["score"] or 0) >= least
+        ]
 
 
 def _failed(message: str) -> Rejected:
     return Rejected(Code.SAMPLE_FAILED, message)
-
-
-def _run(handler: "RequestHandler", job: DecodedRequest) -> Mapping[str, Array]:
-    outputs = handler.runner.run(job.inputs, job.options)
-    for name, array in outputs.items():
-        # Minus infinity is the logarithm of a chance of 0, and masks use it on purpose.
-        if array.dtype.kind == "f" and not (array < np.inf).all():
-            raise _failed(f"output {name} holds NaN or infinity")
-    return outputs
-
-
-def _check_label(
-    handler: "RequestHandler",
-    job: DecodedRequest,
-    outputs: Mapping[str, Array],
-    label: str,
-    share_of_best: float,
-) -> None:
-    if handler.task is None:
-        raise _failed(f"the release has no labels to find {printable(label)} among: give --labels")
-    predictions = found = _predictions(handler, job, outputs)
-    if predictions and isinstance(handler.task, Classification):
-        best = predictions[0]["score"]
-        found = [each for each in predictions if each["score"] >= min(best, best * share_of_best)]
-    for each in found:
-        # ImageNet's labels list synonyms, and any one of them will do.
-        name = str(class_of(each))
-        if label.casefold() in (
-            part.strip() for part in [name.casefold(), *name.casefold().split(",")]
-        ):
-            return
-    got = ", ".join(f"{class_of(p)} ({p['score']:.2f})" for p in predictions[:3])
-    raise _failed(printable(f"the answer should be {label}, and is {got or 'nothing'}"))
-
-
-def _inputs(job: DecodedRequest) -> dict[str, str]:
-    """A seed fits any model, so that a variant with other inputs would otherwise pass."""
-    return {
-        spec.name: f"{spec.datatype} {list(job.inputs[spec.name].shape)}"
-        for spec in job.options.signature.inputs
-    }
-
-
-def _predictions(
-    handler: "RequestHandler", job: DecodedRequest, outputs: Mapping[str, Array]
-) -> list[Prediction]:
-    answer = handler.interpret(job, outputs)
-    return list(answer["predictions"]) if answer else []
-
-
-def _sure_finds(
-    handler: "RequestHandler", job: DecodedRequest, outputs: Mapping[str, Array]
-) -> list[Prediction]:
-    """A detector's doubtful boxes change order with its rounding, which spoils the comparison of
-    its outputs. The boxes that it is sure of stay."""
-    least = max(SURE, handler.task.threshold + 0.15) if handler.task else SURE
-    predictions = _predictions(handler, job, outputs)[:_MAX_FINDS]
-    return [each for each in predictions if "box" in each and each["score"] >= least]
-
-
-def _least(spec: TensorSpec) -> float:
-    return _LEAST_STEPS * (spec.scale or 0)
-
-
-def _distance(sketch: Array, array: Array, spec: TensorSpec, expected: Mapping[str, Any]) -> float:
-    return distance(sketch, _sketch(array, spec, expected), _least(spec))
-
-
-def _sketch(array: Array, spec: TensorSpec, expected: Mapping[str, Any]) -> Array:
-    """A few sums with random signs, which keep the distance between outputs of any size."""
-    values = np.log(array.ravel().clip(0) + 1e-9) if expected.get("logarithm") else array.ravel()
-    if spec.datatype == "BYTES":
-        values = np.array([zlib.crc32(item) for item in values.tolist()], np.uint32)
-    if spec.datatype in _CATEGORIES and not spec.scale:
-        # Class 3 is no nearer to class 4 than to class 20.
-        places = np.arange(values.size, dtype=np.uint32) * np.uint32(0x9E3779B9)
-        values = np.where(
-            values == 0, 0, synthetic.scramble(places + values.astype(np.uint32)) - 127.5
-        )
-    values = np.nan_to_num(tensors.dequantize(values, spec).astype(np.float64), neginf=0)
-    if values.size > _SKETCH_SIZE:
-        values = np.where(synthetic.noise(0, values.size) & 1, values, -values)
-        values = np.pad(values, (0, -values.size % _SKETCH_SIZE))
-        values = values.reshape(-1, _SKETCH_SIZE).sum(axis=0)
-    return np.asarray(values.clip(-3e38, 3e38), np.float32)
-
-
-def _other_kernels(handler: "RequestHandler") -> Model | None:
-    if handler.source.runtime != "litert":
-        return None
-    from modeldrop.runtimes.litert import load_on_other_kernels
-
-    try:
-        return load_on_other_kernels(handler.source)
-    except Rejected:
-        return None
-
-
-def _healthy_runs(
-    handler: "RequestHandler", job: DecodedRequest, other: Model | None
-) -> Iterator[Mapping[str, Array]]:
-    if other:
-        with contextlib.suppress(Rejected):
-            yield Runner(lambda: other, handler.limits).run(job.inputs, job.options)
-    for attempt in range(_NUDGES):
-        nudged = {
-            spec.name: _nudge(job.inputs[spec.name], spec, attempt)
-            for spec in job.options.signature.inputs
-        }
-        with contextlib.suppress(Rejected):
-            yield handler.runner.run(nudged, job.options)
-
-
-def _nudge(array: Array, spec: TensorSpec, seed: int) -> Array:
-    noise = synthetic.noise(1000 + seed, array.size).reshape(array.shape)
-    if array.dtype.kind == "f":
-        return np.asarray(array * (1 + (noise - 127.5) * 1e-6), array.dtype)
-    if spec.scale or (spec.datatype in ("UINT8", "INT8") and array.ndim > 2):
-        return np.asarray(array ^ (noise < 32), array.dtype)
-    return array

@@ -157,6 +157,14 @@ class PictureInput:
         )
 
 
+def upright_pixels(data: bytes, kind: str, max_pixels: int) -> Array:
+    """The whole picture, as rows of RGB."""
+    unbounded = Geometry(1 << 20, 1 << 20, 3, False)
+    return np.array(
+        PictureInput(Signature("", (), ()), None, max_pixels)._open(data, kind, unbounded)
+    )
+
+
 def _scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 

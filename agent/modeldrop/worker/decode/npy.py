@@ -25,10 +25,10 @@ def read_npy(data: bytes) -> Array:
         raise bad_input(f"the .npy header is cut short, or longer than {_MAX_HEADER_BYTES} bytes")
     shape, fortran, dtype = _read_header(data[:start])
     size = math.prod(shape) * dtype.itemsize
-    if len(data) - start != size or not size:
+    if len(data) - start != size or not dtype.itemsize:
         raise bad_input(
             f"the .npy file holds {len(data) - start} bytes of values, and {dtype.name} "
-            f"{list(shape)} needs {size or 'some'}"
+            f"{list(shape)} needs {size}"
         )
     return np.ndarray(shape, dtype, data, start, order="F" if fortran else "C")
 

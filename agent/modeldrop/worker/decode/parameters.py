@@ -1,13 +1,35 @@
 """What a job asks for besides inference: its request parameters and its choice of outputs."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+import orjson
 
 from modeldrop.runtimes.base import Signature, TensorSpec
 from modeldrop.worker.tensors import bad_input, shown
 
 _MAX_SEQUENCE_ID = 256
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_SELECTING = ("threshold", "top_k", "labels")
+_KNOWN = {
+    *("binary_data_output", "dequantize", "signature", "timeout"),
+    *("sequence_id", "sequence_start", "sequence_end", *_SELECTING),
+}
+_MAX_IGNORED = 16
+
+
+class Selection(NamedTuple):
+    """Which predictions a job wants. None leaves the recipe's choice."""
+
+    threshold: float | None
+    top_k: int | None
+    labels: str | list[str | int] | None
+    """Text is one label, or several with commas between them."""
+
+    def given(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self._asdict().items() if value is not None)
 
 
 class Options(NamedTuple):
@@ -20,6 +42,10 @@ class Options(NamedTuple):
     sequence_id: str | None = None
     sequence_start: bool = False
     sequence_end: bool = False
+    selection: Selection | None = None
+    ignored: tuple[str, ...] = ()
+    """The names of the parameters that have no effect."""
+    given: Mapping[str, Any] = {}
 
 
 def read_options(
@@ -27,14 +53,23 @@ def read_options(
     properties: Mapping[str, str] | None = None,
     parameters: Any = None,
     outputs: Any = None,
+    misplaced: Iterable[str] = (),
 ) -> Options:
-    """The first signature is the default. `parameters` in the JSON outrank user properties."""
+    """The first signature is the default. `parameters` in the JSON outrank user properties.
+
+    `misplaced` are the JSON's top keys, among which senders put parameters by mistake.
+    """
     given = {**(properties or {}), **parameters_of(parameters, "the job")}
     name = given.get("signature", next(iter(signatures)))
     if not isinstance(name, str) or name not in signatures:
         known = ", ".join(signatures) or "none"
         raise bad_input(f"the model has no signature {shown(name)}: it has {known}")
     signature, binary = signatures[name], _flag(given, "binary_data_output")
+    selection = Selection(
+        _threshold(given.get("threshold")), _top_k(given.get("top_k")), _labels(given.get("labels"))
+    )
+    ignored = [name for name in given if name not in _KNOWN]
+    ignored += [name for name in misplaced if name in _KNOWN and name not in given]
     options = Options(
         signature,
         _outputs(outputs, signature, binary),
@@ -44,6 +79,9 @@ def read_options(
         _sequence_id(given.get("sequence_id")),
         _flag(given, "sequence_start"),
         _flag(given, "sequence_end"),
+        selection if selection.given() else None,
+        tuple(name[:64] for name in ignored[:_MAX_IGNORED]),
+        given,
     )
     if options.sequence_id is None and (options.sequence_start or options.sequence_end):
         raise bad_input("sequence_start and sequence_end need a sequence_id other than 0")
@@ -78,6 +116,40 @@ def _timeout_s(value: Any) -> float | None:
     except (TypeError, ValueError):
         pass
     raise bad_input(f"parameter timeout must be a number of microseconds, not {shown(value)}")
+
+
+def _parsed(value: Any) -> Any:
+    """A user property is text, which may spell a number or a list."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return orjson.loads(value) if value.lstrip().startswith("[") else float(value)
+    return value
+
+
+def _threshold(value: Any) -> float | None:
+    if value is None:
+        return None
+    if type(number := _parsed(value)) not in (int, float) or not math.isfinite(number):
+        raise bad_input(f"parameter threshold must be a number, not {shown(value)}")
+    return float(number)
+
+
+def _top_k(value: Any) -> int | None:
+    if value is None:
+        return None
+    if type(number := _parsed(value)) not in (int, float) or number < 1 or number % 1:
+        raise bad_input(f"parameter top_k must be a whole number above 0, not {shown(value)}")
+    return int(min(number, 2**31 - 1))
+
+
+def _labels(value: Any) -> str | list[str | int] | None:
+    labels = _parsed(value) if isinstance(value, str) and "[" in value else value
+    if labels is None or (isinstance(labels, str) and labels.strip()):
+        return labels
+    labels = [labels] if type(labels) is int else labels
+    if type(labels) is not list or not labels or set(map(type, labels)) - {str, int}:
+        raise bad_input(f"parameter labels must list names or indexes, and is {shown(value)}")
+    return labels
 
 
 def _sequence_id(value: Any) -> str | None:
