@@ -97,6 +97,10 @@ class Point(Schema):
     y: float
 
 
+class Keypoint(Point):
+    score: float | None
+
+
 class Prediction(Schema):
     """Places are fractions of the picture that was sent. `item` is the place in a batch."""
 
@@ -105,6 +109,9 @@ class Prediction(Schema):
     score: float | None
     box: Box | None = None
     point: Point | None = None
+    keypoints: list[Keypoint] | None = None
+    corners: list[Point] | None = None
+    mask: str | None = None
     item: Count | None = None
 
 

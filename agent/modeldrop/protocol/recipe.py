@@ -15,7 +15,21 @@ from modeldrop.protocol.text import printable
 TaskName = Literal[
     "classification", "detection", "segmentation", "keypoints", "embedding", "reconstruction"
 ]
-HeadName = Literal["ssd", "yolov5", "yolov8"]
+HeadName = Literal[
+    "ssd",
+    "yolov5",
+    "yolov8",
+    "yolov8-rows",
+    "end2end",
+    "yolo-pose",
+    "yolo-seg",
+    "yolo-obb",
+    "yolox",
+    "detr",
+    "rtdetr",
+    "boxes",
+    "fomo",
+]
 NumberType = Literal[
     "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64"
 ]
@@ -31,10 +45,15 @@ def _demand(holds: bool, rule: str) -> None:
 
 @dataclass(frozen=True)
 class Picture:
-    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
+    resize: Literal["stretch", "crop", "letterbox", "cover"] | None = None
+    """By default `crop` with a `crop_fraction`, and otherwise `stretch`."""
+    crop_fraction: float | None = None
+    max_side: int | None = None
+    align: Literal["centre", "corner"] = "centre"
     filter: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     channels: Literal["rgb", "bgr", "grey"] | None = None
     layout: Literal["nhwc", "nchw"] | None = None
+    scale: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     width: int | None = None
@@ -52,10 +71,23 @@ class Picture:
                 f"picture.{name} (--{name}) takes one number, or three for three channels",
             )
         _demand(0 not in (self.std or ()), "picture.std (--std) divides, so it cannot be 0")
+        _demand(self.scale is None or self.scale > 0, "picture.scale must be above 0")
+        _demand(
+            self.crop_fraction is None
+            or (0.1 <= self.crop_fraction <= 1 and self.resize in (None, "crop", "stretch")),
+            "picture.crop_fraction must be from 0.1 to 1, and goes with the resize crop or stretch",
+        )
+        _demand(
+            (self.resize == "cover") == (self.max_side is not None),
+            'picture.max_side and resize = "cover" go together: give both',
+        )
         _demand(0 <= self.fill <= 255, "picture.fill must be from 0 to 255")
         _demand(
-            all(side is None or 0 < side <= _MAX_SIDE for side in (self.width, self.height)),
-            f"picture.width and picture.height must be from 1 to {_MAX_SIDE}",
+            all(
+                side is None or 0 < side <= _MAX_SIDE
+                for side in (self.width, self.height, self.max_side)
+            ),
+            f"picture.width, height and max_side must be from 1 to {_MAX_SIDE}",
         )
 
 
@@ -110,11 +142,23 @@ class Detection:
     head: HeadName | None = None
     iou: float = 0.45
     box_units: Literal["fractions", "pixels"] | None = None
+    box_order: Literal["xyxy", "yxyx"] | None = None
+    keypoints: tuple[int, ...] | None = None
+    """How many a pose has, and how many values each."""
     classes_output: str | None = None
     scores_output: str | None = None
 
     def __post_init__(self) -> None:
         _demand(0 <= self.iou <= 1, "detection.iou must be from 0 to 1")
+        _demand(
+            self.keypoints is None
+            or (self.keypoints[1:] in ((2,), (3,)) and self.keypoints[0] > 0),
+            "detection.keypoints must be [COUNT, 2] or, where each has a score, [COUNT, 3]",
+        )
+        _demand(
+            self.box_order is None or self.head in (None, "boxes"),
+            'detection.box_order goes with head = "boxes"',
+        )
         _demand(
             (self.classes_output is None) == (self.scores_output is None),
             "detection.classes_output and detection.scores_output go together: give both",
@@ -135,6 +179,7 @@ class Recipe:
     top_k: int | None = None
     threshold: float | None = None
     normalize: bool = True
+    pooling: Literal["mean", "cls", "max", "last", "none"] | None = None
     picture: Picture | None = None
     sound: Sound | None = None
     raw: Raw | None = None
@@ -201,7 +246,11 @@ def _convert(kind: Any, value: Any, place: str, strict: bool) -> Any:
     if origin in (Union, UnionType):
         return _convert(next(o for o in options if o is not NoneType), value, place, strict)
     if origin is Literal:
-        spelling = value.lower().replace("gray", "grey") if isinstance(value, str) else None
+        spelling = (
+            value.lower().replace("gray", "grey").replace("center", "centre")
+            if isinstance(value, str)
+            else None
+        )
         chosen = [option for option in options if option.lower() == spelling]
         _demand(bool(chosen), f"{place} must be one of {', '.join(options)}, {shown}")
         return chosen[0]

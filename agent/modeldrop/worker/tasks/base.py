@@ -25,6 +25,12 @@ def misfit(message: str) -> Rejected:
     return Rejected(Code.BAD_RECIPE, message)
 
 
+class LabelCountError(Rejected):
+    """`push` knows how the labels were written, and may do better than this message."""
+
+    classes: int
+
+
 class Task(ABC):
     """A subclass checks at load that the model fits, and then reads one item at a time."""
 
@@ -40,6 +46,11 @@ class Task(ABC):
         self.threshold = self.default_threshold if recipe.threshold is None else recipe.threshold
         self.wanted: Array | None = None
         """The indexes of the only classes to report, or None for all."""
+
+    @property
+    def class_count(self) -> int | None:
+        """What the labels or the recipe say, whatever the model has."""
+        return len(self.labels) if self.labels else self.recipe.classes
 
     def narrowed(
         self, top_k: int | None, threshold: float | None, classes: Collection[int] | None
@@ -88,7 +99,10 @@ class Task(ABC):
             if fitting < 0:
                 case = f"class 0 is label number {1 - fitting}"
             cure = f"if {case}, use --label-offset {fitting}; otherwise mend the label file"
-        raise misfit(f"there are {given} labels and the model has {classes} classes: {cure}")
+        message = f"there are {given} labels and the model has {classes} classes: {cure}"
+        error = LabelCountError(Code.BAD_RECIPE, message)
+        error.classes = classes
+        raise error
 
     def best(self, scores: Array) -> list[int]:
         """The classes to report, best first, given a score for each class."""

@@ -9,7 +9,7 @@ from modeldrop.runtimes.base import Array
 from modeldrop.worker.decode.image import Placement
 from modeldrop.worker.tasks.base import Task
 from modeldrop.worker.tasks.heads import HEADS, default_head
-from modeldrop.worker.tasks.heads.base import Detections
+from modeldrop.worker.tasks.heads.base import Detections, Size
 
 # Suppression compares each kept box with all the rest.
 _MAX_CANDIDATES = 3000
@@ -28,7 +28,8 @@ class Detection(Task):
     def read(
         self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], placement: Placement
     ) -> dict[str, Any]:
-        found = self.head.decode(outputs, self.threshold)
+        size = self._input_size(inputs)
+        found = self.head.decode(outputs, self.threshold, size)
         order = (-found.scores).argsort(kind="stable")
         if self.wanted is not None:
             order = order[np.isin(found.classes[order], self.wanted)]
@@ -36,7 +37,7 @@ class Detection(Task):
             found = found.take(order[:_MAX_CANDIDATES])
             order = self._suppress(found)
         found = found.take(order[: self.top_k])
-        details = self.head.details(found, outputs, placement)
+        details = self.head.details(found, outputs, placement, size)
         predictions = []
         for box, index, score, more in zip(
             found.boxes.tolist(),
@@ -52,13 +53,25 @@ class Detection(Task):
                 predictions.append(self.prediction(int(index), score) | {"box": corners} | more)
         return {"predictions": predictions}
 
+    def _input_size(self, inputs: Mapping[str, Array]) -> Size | None:
+        """Where the input's size is open, each job has its own."""
+        shape = next((array.shape for array in inputs.values() if array.ndim == 4), None)
+        if shape is None or self.geometry is None:
+            return self.head.size
+        return (shape[3], shape[2]) if self.geometry.planar else (shape[2], shape[1])
+
     def _suppress(self, found: Detections) -> Array:
         """The boxes come best first. Each one that stays removes its class's near copies."""
-        kept: list[int] = []
-        left = np.arange(len(found.boxes))
-        while len(left) and len(kept) < self.top_k:
-            best, left = left[0], left[1:]
-            kept.append(best)
-            copies = self.head.overlaps(found, best, left) > self.head.settings.iou
-            left = left[~copies | (found.classes[left] != found.classes[best])]
+        head, kept = self.head, []
+        stays = np.ones(len(found.boxes), bool)
+        for box in range(len(stays)):
+            if stays[box]:
+                kept.append(box)
+                if len(kept) == self.top_k:
+                    break
+            elif not head.dropped_boxes_suppress:
+                continue
+            later = np.flatnonzero(stays & (found.classes == found.classes[box]))
+            if len(later := later[later > box]):
+                stays[later[head.overlaps(found, box, later) > head.settings.iou]] = False
         return np.array(kept, np.intp)

@@ -6,7 +6,7 @@ import numpy as np
 
 from modeldrop.runtimes.base import Array, TensorSpec
 from modeldrop.worker.tasks.base import misfit, probabilities
-from modeldrop.worker.tasks.heads.base import Detections, Head, real
+from modeldrop.worker.tasks.heads.base import Detections, Head, Size, real
 
 _ADVICE = "check detection.classes_output and detection.scores_output"
 
@@ -33,7 +33,9 @@ class Ssd(Head):
             if set(self._lists) != {first, second}:
                 raise misfit(f"the classes and scores are {first.name} and {second.name}")
 
-    def decode(self, outputs: Mapping[str, Array], threshold: float) -> Detections:
+    def decode(
+        self, outputs: Mapping[str, Array], threshold: float, size: Size | None
+    ) -> Detections:
         def values(spec: TensorSpec) -> Array:
             return np.asarray(np.nan_to_num(real(outputs[spec.name], spec)[0]))
 
@@ -44,6 +46,9 @@ class Ssd(Head):
         if swapped and not self.settings.classes_output:
             classes, scores = scores, classes
         kept = np.flatnonzero(scores >= threshold)
-        boxes = self.in_fractions(values(self._boxes)[kept][:, [1, 0, 3, 2]], are_pixels=False)
+        boxes = self.in_fractions(values(self._boxes)[kept][:, [1, 0, 3, 2]], False, size)
         scores = probabilities(scores[kept], self._lists[1], _ADVICE)
         return Detections(boxes, np.rint(classes[kept]), scores)
+
+    def is_plausible(self, outputs: Mapping[str, Array]) -> bool:
+        return True  # No other head has these shapes.

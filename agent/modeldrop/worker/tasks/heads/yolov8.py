@@ -1,27 +1,29 @@
-"""A column for each candidate: centre x and y, width, height, and a score for each class."""
+"""The raw head of YOLOv8, YOLOv9, YOLO11 and YOLO12."""
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from modeldrop.runtimes.base import Array
-from modeldrop.worker.tasks.heads.base import Detections, Head, are_pixels, from_centres, real
+from modeldrop.worker.tasks.heads.yolo import Ultralytics, fills_grid
 
 
-class YoloV8(Head):
-    needs_suppression = True
-
+class YoloV8(Ultralytics):
     def fit(self, outputs: Mapping[str, Array]) -> None:
-        self.spec = self.task.output()
+        order = "candidates, 4 + classes" if self.by_rows else "4 + classes, candidates"
+        self.spec, expected = self.task.output(), f"this YOLOv8 head is [1, {order}]"
         shape = outputs[self.spec.name].shape
-        if len(shape) != 3 or shape[1] < 5:
-            raise self.refusal("a YOLOv8 head is [1, 4 + classes, candidates]")
-        self.classes = shape[1] - 4
+        if len(shape) != 3:
+            raise self.refusal(expected)
+        self.set_extra(shape[2 if self.by_rows else 1], 0, expected)
 
-    def decode(self, outputs: Mapping[str, Array], threshold: float) -> Detections:
-        rows, spec = outputs[self.spec.name][0].T, self.spec
-        scores = self.scores(rows[:, 4:].max(axis=1), spec)
-        kept = np.flatnonzero(scores >= threshold)
-        boxes = from_centres(real(rows[kept, :4], spec))
-        boxes = self.in_fractions(boxes, are_pixels(real(rows[:, :2], spec)))
-        return Detections(boxes, rows[kept, 4:].argmax(axis=1), scores[kept])
+    def is_plausible(self, outputs: Mapping[str, Array]) -> bool:
+        candidates, values = self.rows(outputs).shape
+        likely = fills_grid(self.size, candidates) or (
+            not self.by_rows and (candidates > values or self.classes == self.task.class_count)
+        )
+        return likely and super().is_plausible(outputs)
+
+
+class YoloV8Rows(YoloV8):
+    """The same values with a row for each candidate, as some converters leave them."""
+
+    by_rows = True
