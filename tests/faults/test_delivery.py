@@ -11,6 +11,7 @@ import pytest
 
 from rigs import models
 from rigs.broker import Mosquitto
+from rigs.fleet import Fleet
 from rigs.link import PoorLink
 from rigs.load import Load, affine_job, tensor_job
 
@@ -177,3 +178,21 @@ def test_link_that_goes_silent_is_given_up_and_its_job_answered(fleet, affine):
         asking.join()
         assert answers[0]["outputs"][0]["data"] == [2, 4, 6, 8]
         pi.until(lambda: pi.status()["state"] == "online" and pi.health()["ready"])
+
+
+def test_answers_that_the_broker_hangs_up_on_cost_only_themselves(tmp_path):
+    # On 3.1.1 the limit is not announced, so the device learns of it only by being hung up on.
+    broker = Mosquitto(tmp_path / "broker", "max_packet_size 30000")
+    fleet = Fleet(tmp_path, broker)
+    try:
+        pi = fleet.daemon("pi", 'mqtt_version = "3.1.1"')
+        fleet.push(models.identity(tmp_path / "m", [-1]))
+        # Each 1 comes back as 1.0.
+        poison = b"[" + b"1," * 10_000 + b"1]"
+        with Load(broker.port, "pi", "m", lambda n: b"[5]" if n % 5 else poison, 50, 50) as load:
+            pass
+        assert {n for n, answer in load.answers.items() if "code" in answer} == {*range(0, 50, 5)}
+        assert pi.ask("m", b"[5]")["outputs"][0]["data"] == [5]
+    finally:
+        fleet.close()
+        broker.stop()

@@ -1,7 +1,10 @@
 """A steady stream of numbered QoS 1 jobs, and what became of each."""
 
+import io
 import json
 import threading
+
+import numpy as np
 
 from rigs.broker import Wire
 from rigs.waiting import until
@@ -10,6 +13,12 @@ from rigs.waiting import until
 def tensor_job(name, datatype, values, shape=None, **parameters):
     tensor = {"name": name, "shape": shape or [len(values)], "datatype": datatype, "data": values}
     return {"inputs": [tensor], "parameters": parameters}
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
 
 
 def affine_job(number):

@@ -10,6 +10,7 @@ from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.session import Session
 from rigs.broker import Mosquitto
+from rigs.corpus import ROOT
 from rigs.link import PoorLink
 
 
@@ -55,6 +56,25 @@ def test_what_the_broker_lacks_is_named_and_ends_no_connection(
     broker = Mosquitto(tmp_path, setting)
     try:
         asyncio.run(asyncio.wait_for(main(), 30))
+    finally:
+        broker.stop()
+
+
+def test_shipped_config_lifts_the_packet_limit_of_mosquitto_2_1(tmp_path):
+    async def main():
+        heard = []
+        session = await connected(broker.url, heard)
+        await session.send("t/large", bytes(17 << 20), retain=False)
+        await round_trip(session)
+        await session.close()
+        return heard[0].discarded_bytes
+
+    shipped = (ROOT / "configs/mosquitto/broker.conf").read_text().splitlines()
+    # The first line gives Mosquitto 2.0 the default of 2.1.
+    limits = ["max_packet_size 2000000", *(line for line in shipped if line.startswith("max_"))]
+    broker = Mosquitto(tmp_path, "\n".join(limits))
+    try:
+        assert asyncio.run(asyncio.wait_for(main(), 30)) == 17 << 20
     finally:
         broker.stop()
 

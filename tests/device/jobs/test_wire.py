@@ -60,6 +60,12 @@ def test_response_topic_is_honoured_only_under_replies(pi, wire):
         assert "outputs" in pi.ask("m", ResponseTopic=borrowed)
 
 
+def test_response_topic_that_the_broker_would_hang_up_on_is_not_used(pi, wire):
+    deep = "modeldrop/replies" + "/a" * 248
+    assert pi.ask("m", b"garbage", ResponseTopic=deep)["code"] == "bad_input"
+    assert "outputs" in pi.ask("m", ResponseTopic=deep) and "disconnected" not in pi.log()
+
+
 def test_tritonclient_writes_the_job_and_reads_the_result(wire):
     x = InferInput("x", [1, 4], "FP32").set_data_from_numpy(np.float32([[1, 2, 3, 4]]))
     body, length = InferenceServerClient.generate_request_body([x])

@@ -1,6 +1,5 @@
 """Acknowledgements of the QoS 1 messages that we receive, which must go in arrival order."""
 
-import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -26,7 +25,7 @@ class Receipts:
         self.owed: deque[Receipt] = deque()
         self._from_lost_links: dict[int, Receipt] = {}
 
-    def take(self, message: Message) -> bool:
+    def take(self, message: Message, now: float) -> bool:
         """Note an arrival. False if it is a redelivery of one that we are still working on."""
         payload = message.payload
         sample = payload[:: len(payload) // _SAMPLED_BYTES + 1]
@@ -35,7 +34,7 @@ class Receipts:
         if earlier and message.duplicate and earlier.fingerprint == fingerprint:
             self.owed.append(earlier)
             return False
-        message.receipt = Receipt(message.packet_id, time.monotonic(), fingerprint)
+        message.receipt = Receipt(message.packet_id, now, fingerprint)
         self.owed.append(message.receipt)
         return True
 

@@ -70,6 +70,7 @@ class Session:
         self._keep = config.limits.max_unacked_jobs or 0
         self._holding = self._deferring = self._spoke_v5 = False
         self._retains = False
+        self._now: Callable[[], float] = time.monotonic
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
         self._requests: dict[int, Sequence[str]] = {}
@@ -91,6 +92,7 @@ class Session:
             if version != "auto" or not (trial or isinstance(error, WrongVersion)):
                 raise
             link = await self._open(False, False)
+        self._now = asyncio.get_running_loop().time
         self._spoke_v5, self.capabilities = link.v5, link.capabilities
         self.link, self.error, link.drained = link, None, self._check_relief
         if not link.resumed:
@@ -271,7 +273,7 @@ class Session:
         if not message.qos:
             self.on_message(message)
         elif not self._deferring:
-            is_new = self._receipts.take(message)
+            is_new = self._receipts.take(message, self._now())
             if self.window:
                 self.window.arrived(message.payload)
             if is_new:

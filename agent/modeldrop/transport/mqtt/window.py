@@ -11,7 +11,6 @@ broker takes it and does not deliver it, the window is full.
 
 import asyncio
 import secrets
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -56,7 +55,7 @@ class Window:
 
     def arrived(self, payload: bytes) -> None:
         """Call it for each QoS 1 message, once that is owed."""
-        owed, now = len(self._owed), time.monotonic()
+        owed, now = len(self._owed), self._loop.time()
         if owed > self.shown:
             self.shown = owed
         if self._probe is None:
@@ -77,7 +76,7 @@ class Window:
             self._timer.cancel()
 
     def _check(self) -> None:
-        self._timer, owed, now = None, self._owed, time.monotonic()
+        self._timer, owed, now = None, self._owed, self._loop.time()
         if not owed or len(owed) < min(self.shown, _SHRUNK_OWED):
             return
         due = owed[0].arrived + (_ANSWER_STUCK_S if owed[0].answered else _STUCK_S)
@@ -91,7 +90,7 @@ class Window:
 
         def taken() -> None:
             if self._probe is probe:
-                trip_s = max(time.monotonic() - now, self.echo_s)
+                trip_s = max(self._loop.time() - now, self.echo_s)
                 self._await_probe(oldest, min(_MAX_GRACE_S, max(_MIN_GRACE_S, 2 * trip_s)))
 
         if self._send_probe:
@@ -123,7 +122,7 @@ class Window:
         self.close()
         self._timer, self.keep = None, _MOST_OWED
         # The probe may have taken the last place, so ask again, less often as the silence lasts.
-        silent_s = time.monotonic() - self._last_job
+        silent_s = self._loop.time() - self._last_job
         if len(self._owed) == self.shown or silent_s < _SHRUNK_SILENCE_S:
             self._after(min(_MAX_PROBE_GAP_S, max(_STUCK_S, 8 * silent_s)), self._check)
 
