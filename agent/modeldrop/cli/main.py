@@ -16,6 +16,8 @@ COMMANDS = {
     "keygen": "keygen.keygen",
     "run": "run.run",
     "push": "deploy.push",
+    "predict": "predict.predict",
+    "eval": "evaluate.eval_",
     "infer": "infer.infer",
     "captures": "captures.captures",
     "status": "status.status",

@@ -2,11 +2,19 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
-from modeldrop.cli.terminal import err, warn
+from modeldrop.cli.terminal import err, out, warn
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.text import printable
 
@@ -14,6 +22,30 @@ _MAX_BARS = 12
 _MAX_FOLLOWED = 24
 """Of more devices than this, only the counts and the troubles are shown."""
 _COUNTS_EVERY_S = 2.0
+_LOG_EVERY_S = 10.0
+
+
+def show_note(notice: Notice) -> None:
+    warn(printable(f"note: {notice.text}"))
+
+
+@contextlib.contextmanager
+def counting(total: int) -> Iterator[Callable[[], None]]:
+    """Progress through files: a bar in a terminal, and a line now and then in a log."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # Results pass above the bar on a terminal, and must stay on standard output in a pipe.
+    bar = Progress(*columns, console=err, transient=True, redirect_stdout=out.is_terminal)
+    task, done, due = bar.add_task("", total=total), 0, time.monotonic() + _LOG_EVERY_S
+
+    def advance() -> None:
+        nonlocal done, due
+        bar.update(task, completed=(done := done + 1))
+        if not err.is_terminal and time.monotonic() > due:
+            due = time.monotonic() + _LOG_EVERY_S
+            warn(f"{done} of {total} files")
+
+    with bar if err.is_terminal and total > 1 else contextlib.nullcontext():
+        yield advance
 
 
 @contextlib.contextmanager

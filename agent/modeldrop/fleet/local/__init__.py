@@ -1,0 +1,1 @@
+"""Running a model on this machine, with no broker or key: `predict` and `eval`."""
