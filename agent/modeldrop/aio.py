@@ -18,27 +18,41 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 class Slot:
-    """Holds at most one task, which runs for as long as its key stays the same."""
+    """Runs one task at a time. A new one starts once the one that it replaces has cleaned up."""
 
     def __init__(self) -> None:
         self.key: Hashable | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._current: asyncio.Task[None] | None = None
+        self._unfinished: set[asyncio.Task[None]] = set()
 
-    @property
-    def busy(self) -> bool:
-        return self._task is not None and not self._task.done()
+    def start(self, work: Callable[[], Awaitable[None]], key: Hashable | None = None) -> None:
+        async def run(earlier: set[asyncio.Task[None]]) -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            await work()
 
-    async def keep(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if key != self.key or not self.busy:
-            await self.clear()
-            self.key, self._task = key, asyncio.create_task(work())
-            self._task.add_done_callback(_raise_bugs)
+        self.cancel()
+        self.key, self._current = key, asyncio.create_task(run(set(self._unfinished)))
+        self._unfinished.add(self._current)
+        self._current.add_done_callback(self._finished)
+
+    def cancel(self) -> None:
+        if self._current:
+            self._current.cancel()
+        self.key = self._current = None
+
+    async def wait(self) -> None:
+        if self._unfinished:
+            await asyncio.wait(set(self._unfinished))
 
     async def clear(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-        self.key = self._task = None
+        self.cancel()
+        await self.wait()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._unfinished.discard(task)
+        if not task.cancelled():
+            task.result()  # an exception is a bug, which the loop's handler must see
 
 
 class Backoff:
@@ -75,8 +89,3 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         with contextlib.suppress(ModeldropError, OSError):
             task.result()
         raise
-
-
-def _raise_bugs(task: asyncio.Task[None]) -> None:
-    if not task.cancelled():
-        task.result()

@@ -8,12 +8,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modeldrop.device.model import policy
+from modeldrop.device.model import desired as policy
 from modeldrop.device.model.state import Installed, ModelState, ProbationLeft
-from modeldrop.protocol.deployment import Deployment, admit, winner
+from modeldrop.protocol.deployment import Deployment, winner
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.phases import REFUSED, SERVING, Phase, Trigger, advance
 from modeldrop.protocol.release import File, Piece, decode_index, encode_index
+from modeldrop.protocol.signed import admit
 from modeldrop.protocol.signing import TrustedKey, key_id, sign, verify
 
 SIGNERS = [Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2)]

@@ -40,7 +40,11 @@ def publish_altered(fleet, honest, content, runtime="litert"):
         for sample in asyncio.run(make_samples(load_of(honest), [])).samples
     ]
     variant = Variant(name=runtime, runtime=runtime, files={"model": chunks.add_file(content)})
-    release = Release(version="altered", variants=[variant], samples=samples)
+    publish_release(fleet, chunks, Release(version="altered", variants=[variant], samples=samples))
+
+
+def publish_release(fleet, chunks, release):
+    """Follow m's deployment with one of this release, whose files are in `chunks`."""
     digest = chunks.add_blob(release.encode())
     for name in chunks.blobs:
         fleet.wire.publish(f"modeldrop/blobs/m/{name}", bytes(chunks.read(name)), retain=True)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
+from modeldrop.config.copies import read_copies
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.schema import Name, Versioned
 
@@ -40,8 +41,8 @@ def identify(state_dir: Path, root: Path = Path("/")) -> DeviceIdentity:
 
 
 def stored_identity(state_dir: Path) -> DeviceIdentity | None:
-    with contextlib.suppress(OSError, Rejected):
-        return DeviceIdentity.decode((state_dir / IDENTITY_FILE).read_bytes())
+    with contextlib.suppress(Rejected):
+        return read_copies(state_dir / IDENTITY_FILE, DeviceIdentity).document
     return None
 
 

@@ -13,15 +13,16 @@ from modeldrop.device.jobs.mqtt_source import MqttJobSource, client_id
 from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.device.jobs.sinks import CaptureSink, LabelSink
 from modeldrop.device.model.controller import ModelController
+from modeldrop.device.model.desired import Trust
+from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.store import Store
 from modeldrop.device.telemetry.events import Events, RetainedPublisher
-from modeldrop.device.telemetry.homeassistant import HomeAssistant
 from modeldrop.device.telemetry.status import Presence
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import MAX_ENVELOPE_BYTES, TrustedKeys, verify
-from modeldrop.protocol.topics import Topics, is_name, targets_of
+from modeldrop.protocol.topics import Address, Topics, is_name, targets_of
 from modeldrop.transport.blobs import Blobs
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import ClientOptions
@@ -44,21 +45,23 @@ def trusted_keys(config: Config) -> TrustedKeys:
 
 
 class Daemon:
+    """Others learn of the models through `snapshots`, and of changes through `listeners`."""
+
     def __init__(self, config: Config, device: str, state_dir: Path, stored: list[str]) -> None:
-        self.controllers: dict[str, ModelController] = {}
+        self._controllers: dict[str, ModelController] = {}
         self.loaded, self.stopping = asyncio.Event(), asyncio.Event()
-        self.on_change: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[], None]] = []
         self._config, self._state_dir, self._keys = config, state_dir, trusted_keys(config)
         self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
-        self._routes: dict[str, JobQueue] = {}
+        self._queues: dict[str, JobQueue] = {}
         self._reports: dict[str, RetainedPublisher] = {}
-        self._stages: dict[str, tuple[str | None, bool]] = {}
+        self._stages: dict[str, object] = {}
+        self._taking_jobs: set[str] = set()
         self._group = asyncio.TaskGroup()
-        self._keeping: list[asyncio.Task[None]] = []
+        self._controlling: list[asyncio.Task[None]] = []
         self.host = ResourceBudget(config, device)
         self.host.on_replan = self._replan
-        self.intake = MqttJobSource(config, device, self._routes)
-        self.host.groups_left = self.intake.settled
+        self.intake = MqttJobSource(config, device, self._queues)
         identity = ClientOptions(
             Endpoint.parse(config.update_broker or config.broker),
             client_id(config, device, "updates"),
@@ -67,13 +70,23 @@ class Daemon:
         self.updates = Session(
             config, identity, self._arrived, max_payload_bytes=MAX_ENVELOPE_BYTES
         )
-        self.updates.on_connect = self._connected
+        self.updates.on_connect, self.updates.on_disconnect = self._connected, self._tell_listeners
         self._blobs = Blobs(self.updates, self._topics)
         self._events = Events(self.updates, self._topics, device)
         self.presence: Presence = Presence(
-            self.host, state_dir, self.updates, self.intake, self.controllers, lambda: self._keys
+            self.host, state_dir, self.updates, self.intake, self.snapshots, lambda: self._keys
         )
-        self.intake.on_change = self.presence.health.changed
+        self.intake.on_change = self._intake_changed
+        self._home_assistant = None
+        if config.home_assistant:
+            from modeldrop.device.telemetry.homeassistant import HomeAssistant
+
+            self._home_assistant = HomeAssistant(config, device, self.snapshots)
+        self._handlers: dict[str, Callable[[Message, Address], None]] = {
+            "blobs": lambda message, _: self._blobs.arrived(message),
+            "status": lambda message, _: self.presence.status_arrived(message.payload),
+            "desired": self._deployment_arrived,
+        }
         for model in stored:
             self._add(model)
         self.updates.subscribe([self.presence.topic], qos=0)
@@ -82,14 +95,13 @@ class Daemon:
     async def run(self) -> None:
         """Serve until `stopping` is set, then finish the jobs in hand."""
         async with self._group as group:
-            self._keeping += [
-                group.create_task(controller.run()) for controller in self.controllers.values()
+            self._controlling += [
+                group.create_task(controller.run()) for controller in self._controllers.values()
             ]
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
             others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
-            if self._config.home_assistant:
-                discovery = HomeAssistant(self._config, self.host.device, self.controllers)
-                others.append(group.create_task(discovery.run()))
+            if self._home_assistant:
+                others.append(group.create_task(self._home_assistant.run()))
             await self.stopping.wait()
             log.info("stopping")
             with contextlib.suppress(TimeoutError):
@@ -99,11 +111,14 @@ class Daemon:
                 async with asyncio.timeout(_GOODBYE_S):
                     await self.presence.say_stopped()
             # Sessions end first, so that a job that is cut short stays with the broker.
-            for tasks in (sessions, others, self._keeping):
+            for tasks in (sessions, others, self._controlling):
                 for task in tasks:
                     task.cancel()
                 if tasks:
                     await asyncio.wait(tasks)
+
+    def snapshots(self) -> dict[str, ModelSnapshot]:
+        return {model: controller.snapshot() for model, controller in self._controllers.items()}
 
     def reload(self, config: Config) -> None:
         """Trust the keys that `config` names. Raises, and changes nothing, if one is unreadable."""
@@ -114,17 +129,17 @@ class Daemon:
             log.warning("a change of %s takes a restart", ", ".join(others))
         self.presence.status.changed()
         self._subscribe()
-        for controller in self.controllers.values():
-            controller.wake()
+        for controller in self._controllers.values():
+            controller.trust(self._keys)
 
     async def _boot(self) -> None:
-        for controller in list(self.controllers.values()):
-            await controller.service.booted.wait()
+        for controller in list(self._controllers.values()):
+            await controller.booted.wait()
         self.loaded.set()
 
     async def _drain(self) -> None:
         await self.intake.stop_taking()
-        while any(route.unanswered for route in self._routes.values()):
+        while any(queue.unanswered for queue in self._queues.values()):
             await asyncio.sleep(0.01)
         for session in self.intake.sessions:
             if session.link:
@@ -136,59 +151,66 @@ class Daemon:
 
     def _add(self, model: str) -> ModelController:
         device, settings = self.host.device, self._config.for_model(model)
-        controller = self.controllers[model] = ModelController(
-            model,
+        controller = self._controllers[model] = ModelController(
             Store(self._state_dir, model),
+            Trust(model, self._keys, self._targets),
             self.host,
             self._blobs,
-            lambda: self._keys,
-            partial(self._events.phase, model),
-            partial(self._changed, model),
+            announce=partial(self._events.phase, model),
+            on_change=partial(self._changed, model),
+            groups_left=self.intake.settled,
         )
-        route = self._routes[model] = controller.service.route
+        queue = self._queues[model] = controller.queue
+        if self._home_assistant:
+            queue.observers.append(self._home_assistant.observe)
         if settings.publish_labels:
-            route.observers.append(LabelSink(self._topics, device))
+            queue.observers.append(LabelSink(self._topics, device))
         if settings.capture:
-            route.observers.append(CaptureSink(self._topics, device, settings.capture))
+            queue.observers.append(CaptureSink(self._topics, device, settings.capture))
         topic = self._topics.model(device, model)
         self._reports[model] = RetainedPublisher(
-            self.updates, topic, controller.describe, min_interval_s=0.02
+            self.updates, topic, lambda: controller.snapshot().status, min_interval_s=0.02
         )
         return controller
 
     def _changed(self, model: str) -> None:
         self._reports[model].changed()
+        now = self._controllers[model].snapshot()
         # A rollout judges a release by the health that follows its probation.
-        pool, installed = self._routes[model].pool, self.controllers[model].ledger.state.serving
-        stage = (pool.release if pool else None, bool(installed and installed.trial))
-        if self._stages.get(model, (None, False)) != stage:
+        stage = (now.health.release, now.health.on_probation, now.problems)
+        if self._stages.get(model, (None, False, ())) != stage:
             self._stages[model] = stage
             self.presence.health.changed()
-        serving = [
-            name for name, controller in self.controllers.items() if controller.service.is_serving()
-        ]
-        self.intake.share(serving)
-        self.on_change()
+        (self._taking_jobs.add if now.takes_jobs else self._taking_jobs.discard)(model)
+        self.intake.share(self._taking_jobs)
+        self._tell_listeners()
+
+    def _intake_changed(self) -> None:
+        self.presence.health.changed()
+        self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def _replan(self) -> None:
-        for controller in self.controllers.values():
-            controller.service.wake()
+        for controller in self._controllers.values():
+            controller.replan()
 
     def _connected(self) -> None:
         for report in (self.presence.status, self.presence.health, *self._reports.values()):
             report.changed(again=True)
         self._events.flush()
+        self._tell_listeners()
 
     def _arrived(self, message: Message) -> None:
         address = self._topics.parse(message.topic)
-        if address is None:
-            return
-        if address.kind == "blobs":
-            self._blobs.arrived(message)
-        elif address.kind == "status":
-            self.presence.status_arrived(message.payload)
+        if address and address.kind in self._handlers:
+            self._handlers[address.kind](message, address)
+
+    def _deployment_arrived(self, message: Message, address: Address) -> None:
         # An emptied topic is a missing deployment, and that changes nothing.
-        elif address.kind == "desired" and is_name(address.model) and message.payload:
+        if is_name(address.model) and message.payload:
             try:
                 self._consider(message, address.target, address.model)
             except Rejected as error:
@@ -199,7 +221,7 @@ class Daemon:
         if message.discarded_bytes:
             raise Rejected(Code.TOO_LARGE, f"a deployment has at most {MAX_ENVELOPE_BYTES} bytes")
         claim = verify(message.payload, target=target, model=model, keys=self._keys)
-        if model not in self.controllers and not self.stopping.is_set():
-            self._keeping.append(self._group.create_task(self._add(model).run()))
-        if model in self.controllers:
-            self.controllers[model].receive(claim)
+        if model not in self._controllers and not self.stopping.is_set():
+            self._controlling.append(self._group.create_task(self._add(model).run()))
+        if model in self._controllers:
+            self._controllers[model].receive(claim)

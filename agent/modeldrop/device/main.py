@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from modeldrop import __version__
-from modeldrop.config.identity import IDENTITY_FILE, default_state_dir, identify, stored_identity
+from modeldrop.config.copies import read_copies
+from modeldrop.config.identity import IDENTITY_FILE, DeviceIdentity, default_state_dir, identify
 from modeldrop.config.settings import Config
 from modeldrop.device.daemon import Daemon, trusted_keys
-from modeldrop.device.storage.durable import write_durably
+from modeldrop.device.storage.durable import write_copies
 from modeldrop.device.storage.store import claim_folder
 from modeldrop.device.systemd.journal import start_logging
 from modeldrop.device.systemd.notify import Notifier, with_credentials
 from modeldrop.protocol.errors import Code, ModeldropError
+from modeldrop.protocol.status import Problem
 from modeldrop.transport.mqtt.connect import check_credentials
 
 log = logging.getLogger(__name__)
@@ -55,15 +57,17 @@ async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
             log.error("nothing was reloaded: %s", error, extra={"code": error.code})
 
     def bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        # Nobody can come and look at a board that limps on. A restart is an ordinary event.
+        # After a bug the daemon's state is unknown, and nobody can inspect the board.
+        # So it exits, and systemd starts it again.
         nonlocal status
         log.critical("%s", context["message"], exc_info=context.get("exception"))
         status = 1
         daemon.stopping.set()
 
     with claim_folder(state_dir) as stored:
-        device = config.device or _own_name(state_dir)
+        device, problems = (config.device, []) if config.device else _own_name(state_dir)
         daemon = Daemon(config, device, state_dir, stored)
+        daemon.presence.problems += problems
         log.info("modeldrop %s is device %s, with its state in %s", __version__, device, state_dir)
         notifier = Notifier.if_supervised(daemon)
         loop.set_exception_handler(bug)
@@ -82,11 +86,13 @@ async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
     return status
 
 
-def _own_name(state_dir: Path) -> str:
+def _own_name(state_dir: Path) -> tuple[str, list[Problem]]:
     identity, path = identify(state_dir), state_dir / IDENTITY_FILE
-    if identity != stored_identity(state_dir):
+    stored = read_copies(path, DeviceIdentity)
+    if identity != stored.document or not stored.in_step:
         try:
-            write_durably(path, identity.encode(), path.with_suffix(".new"))
+            write_copies(path, identity)
         except OSError as error:
             log.warning("cannot store the name: %s", error, extra={"code": Code.DISK_ERROR})
-    return identity.device
+    details = [f"{copy} was damaged or missing" for copy in stored.damaged]
+    return identity.device, [Problem(code=Code.DISK_ERROR, detail=detail) for detail in details]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from modeldrop.config.settings import Config, Limits
 from modeldrop.pool.activity import Activity
@@ -71,8 +71,6 @@ class ResourceBudget:
         self.job_memory = JobMemory(config.limits)
         self.tuning_turn = asyncio.Lock()
         self.on_replan: Callable[[], None] = lambda: None
-        self.groups_left: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
-        """Returns once the broker deals us no more jobs for the models that we have dropped."""
         self._demands: dict[str, Demand] = {}
         self._plans: dict[str, Plan] = {}
 

@@ -56,6 +56,17 @@ class Pool:
         statuses = (read_numbers(Path(f"/proc/{worker.pid}/status")) for worker in self.workers)
         return sum(status.get(field, 0) for status in statuses) << 10
 
+    async def settled(self) -> None:
+        """Wait until the requests that the workers have now are over, whatever comes after them."""
+        last = [(worker, worker.pending[-1]) for worker in self.workers if worker.pending]
+        while any(request in worker.pending for worker, request in last):
+            await asyncio.sleep(0.01)
+
+    def kill(self) -> None:
+        """Fail the requests in hand. `stop` or `retire` must still follow."""
+        for worker in self.workers:
+            worker.kill()
+
     async def retire(self) -> None:
         """Stop once the jobs in hand are answered. Each of them has a deadline."""
         try:

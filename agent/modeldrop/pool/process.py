@@ -127,10 +127,13 @@ class Worker(asyncio.BufferedProtocol):
         failure = outcome or Failure(Code.WORKER_CRASHED, "the worker has ended")
         raise error_for(failure.code, failure.error)
 
-    async def stop(self) -> None:
-        """A worker holds nothing worth saving, so it is simply killed."""
+    def kill(self) -> None:
+        """A worker holds nothing worth saving, so it is never asked to end."""
         self.on_death = None
         self._process.kill()
+
+    async def stop(self) -> None:
+        self.kill()
         await self._ended.wait()
 
     def _watch(self, timeout_s: float) -> None:

@@ -1,13 +1,13 @@
 """What an operator signs, and which of several deployments a device obeys."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Protocol, Self, TypeVar
 
 from pydantic import Field, StringConstraints, model_validator
 
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.schema import NAME_PATTERN, Digest, Name, Schema, Version, Versioned
+from modeldrop.protocol.schema import NAME_PATTERN, Digest, Name, Schema, Version
+from modeldrop.protocol.signed import Document, Signed
 from modeldrop.protocol.topics import ALL, narrowness
 
 MAX_HISTORY = 8
@@ -71,7 +71,9 @@ class RolloutPlan(Schema):
     halt: Halt | None = None
 
 
-class Deployment(Versioned):
+class Deployment(Document):
+    payload_type = "application/vnd.modeldrop.deployment+json"
+
     target: Target
     model: Name
     sequence: SequenceNumber
@@ -98,6 +100,12 @@ class Deployment(Versioned):
         if self.action == SERVE and not (self.release and self.version):
             raise ValueError("a deployment that serves must name a release and a version")
         return self
+
+    def address(self) -> str:
+        return address_of(self.target, self.model)
+
+    def position(self) -> int:
+        return self.sequence
 
     def check_supported(self) -> None:
         super().check_supported()
@@ -130,8 +138,10 @@ class Deployment(Versioned):
         return self.history if trying else self.releases()
 
 
-class Lease(Versioned):
+class Lease(Document):
     """Keeps `prune` off a model's blobs while a push uploads them."""
+
+    payload_type = "application/vnd.modeldrop.lease+json"
 
     model: Name
     release: Digest
@@ -139,19 +149,16 @@ class Lease(Versioned):
     """Unix time. Only operators' machines read it."""
 
 
-@dataclass(frozen=True)
-class Claim:
-    """A deployment whose signature was verified. Only `signing.verify` and the store make one."""
+def address_of(target: str, model: str) -> str:
+    return f"{model} on {target}"
 
-    deployment: Deployment
-    key_id: str
-    digest: str
-    payload: bytes
-    """The signed bytes, which may hold fields that only a later modeldrop reads."""
+
+class Claim(Signed[Deployment]):
+    """A verified deployment: one target's claim on a model."""
 
     @property
-    def order_key(self) -> tuple[int, str]:
-        return self.deployment.sequence, self.digest
+    def deployment(self) -> Deployment:
+        return self.document
 
 
 class Ranked(Protocol):
@@ -166,16 +173,6 @@ class Ranked(Protocol):
 
 
 R = TypeVar("R", bound=Ranked)
-
-
-def admit(claims: Collection[Claim], new: Claim) -> tuple[Claim, ...] | None:
-    """`claims` with `new` as the newest of its target and key, or None if it is not newer."""
-    slot = (new.deployment.target, new.key_id)
-    if any(
-        (c.deployment.target, c.key_id) == slot and c.order_key >= new.order_key for c in claims
-    ):
-        return None
-    return (*(c for c in claims if (c.deployment.target, c.key_id) != slot), new)
 
 
 def newest_by_target(claims: Iterable[R]) -> dict[str, R]:

@@ -30,7 +30,7 @@ class Code(StrEnum):
     STALE = "stale"
     UNSUPPORTED = "unsupported"
 
-    # Faults of a release
+    # Permanent errors of a release
     LOAD_FAILED = "load_failed"
     BAD_RECIPE = "bad_recipe"
     SAMPLE_FAILED = "sample_failed"
@@ -39,7 +39,7 @@ class Code(StrEnum):
     SHADOW_DISAGREED = "shadow_disagreed"
     KEEPS_RESTARTING = "keeps_restarting"
 
-    # Faults of the moment
+    # Transient errors
     BLOB_MISSING = "blob_missing"
     BLOB_CORRUPT = "blob_corrupt"
     NO_SPACE = "no_space"
@@ -94,6 +94,15 @@ _TRANSIENT = frozenset(
         Code.BROKER_UNREACHABLE,
     }
 )
+
+
+FAULTS = frozenset({Code.WORKER_CRASHED, Code.TIMEOUT, Code.INFERENCE_FAILED})
+"""How a job fails when the release that runs it may be at fault."""
+
+
+def blames_release(code: str) -> bool:
+    """Whether an error in fetching, loading or testing a release would recur on a sound device."""
+    return code in FAULTS or code not in (*_TRANSIENT, Code.BROKER_REFUSED)
 
 
 def error_for(code: str, message: str) -> ModeldropError:

@@ -1,4 +1,4 @@
-"""The life of an update, as one table."""
+"""The phases of an update, and which phase follows which."""
 
 from enum import StrEnum
 
@@ -18,9 +18,9 @@ class Phase(StrEnum):
 class Trigger(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
-    """A fault of the release."""
+    """A permanent error."""
     STALLED = "stalled"
-    """A fault of the moment."""
+    """A transient error."""
     RESTARTED = "restarted"
     DAMAGED = "damaged"
     """A stored file no longer matches its digest."""
@@ -46,10 +46,8 @@ TRANSITIONS = {
 
 SERVING = frozenset({Phase.PROBATION, Phase.ACTIVE})
 REFUSED = frozenset({Phase.REJECTED, Phase.ROLLED_BACK})
-RISKY = frozenset({Phase.TESTING, Phase.TUNING, Phase.SHADOWING, Phase.PROBATION})
-"""Where an unproved release runs, and so may be what brings a board down."""
 
 
 def advance(phase: Phase, trigger: Trigger) -> Phase:
-    """Only a new deployment leaves `rejected`, `rolled_back` or `removed`."""
-    return TRANSITIONS.get((phase, trigger), phase)
+    """Only a new deployment leaves `rejected` or `rolled_back`."""
+    return phase if phase in REFUSED else TRANSITIONS[phase, trigger]

@@ -5,10 +5,10 @@ the pieces of the file in order.
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.runtimes import RUNTIMES
@@ -80,6 +80,10 @@ class Variant(Schema):
     """By role: always `model`, and `params` for a TVM library with separate weights."""
     needs: Needs = Needs()
 
+    @property
+    def is_native_code(self) -> bool:
+        return self.runtime in RUNTIMES and RUNTIMES[self.runtime].native_code
+
     def obstacle(self, platform: Platform) -> str | None:
         """Why this variant cannot run on `platform`, or None if it can."""
         runtime, needs = RUNTIMES.get(self.runtime), self.needs
@@ -128,6 +132,17 @@ class Release(Versioned):
     def encode(self) -> bytes:
         # A release with no code has the bytes, and so the digest, that 0.1.0 gives it.
         return self.model_dump_json(by_alias=True, exclude=None if self.code else {"code"}).encode()
+
+    @model_validator(mode="after")
+    def _names_each_variant_once(self) -> Self:
+        # A device checks what a key may run by variant, and then refers to variants by name.
+        if len({variant.name for variant in self.variants}) < len(self.variants):
+            raise ValueError("two variants have the same name")
+        return self
+
+    def needs_native_code(self, variants: Collection[str]) -> bool:
+        """Whether serving on these variants takes a key with `native_code`."""
+        return any(v.is_native_code for v in self.variants if v.name in variants)
 
     def files(self, variants: Iterable[Variant] | None = None) -> Iterator[File]:
         """What it takes to serve `variants`; by default, all of them."""

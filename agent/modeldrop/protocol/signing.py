@@ -2,7 +2,7 @@
 
 import base64
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -12,13 +12,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from modeldrop.protocol.deployment import Claim, Deployment, Lease
+from modeldrop.protocol.deployment import Claim, Deployment, Lease, address_of
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import Schema, digest_of
+from modeldrop.protocol.signed import D, Document, Signed
 
 MAX_ENVELOPE_BYTES = 60 * 1024
-_DEPLOYMENT = "application/vnd.modeldrop.deployment+json"
-_LEASE = "application/vnd.modeldrop.lease+json"
 
 
 @dataclass(frozen=True)
@@ -65,58 +64,85 @@ def key_id(public: Ed25519PublicKey) -> str:
     return digest_of(public.public_bytes(Encoding.Raw, PublicFormat.Raw))[:16]
 
 
-def sign(document: Deployment | Lease, key: Ed25519PrivateKey) -> bytes:
-    kind, payload = _LEASE if isinstance(document, Lease) else _DEPLOYMENT, document.encode()
+def sign(document: Document, key: Ed25519PrivateKey) -> bytes:
+    kind, payload = document.payload_type, document.encode()
     signature = Signature(
         keyid=key_id(key.public_key()), sig=base64.b64encode(key.sign(_signed_bytes(kind, payload)))
     )
     envelope = Envelope(
         payloadType=kind, payload=base64.b64encode(payload), signatures=(signature,)
     ).encode()
-    _check_size(envelope)
+    _check_size(envelope, type(document).__name__.lower())
     return envelope
+
+
+def verify_document(
+    kind: type[D],
+    envelope: bytes,
+    *,
+    address: str,
+    keys: TrustedKeys,
+    permits: Callable[[TrustedKey], bool] = lambda key: True,
+) -> Signed[D]:
+    """Check a document that came on the topic of `address`."""
+    opened = _open(envelope, kind.payload_type)
+    signers = _signers(opened, keys)
+    signer = next((name for name in signers if permits(keys[name])), None)
+    if signer is None:
+        raise Rejected(Code.NOT_PERMITTED, f"key {signers[0]} may not sign for {address} here")
+    document = kind.decode(opened.payload)
+    if document.address() != address:
+        raise Rejected(
+            Code.WRONG_ADDRESS, f"it was signed for {document.address()}, not for {address}"
+        )
+    signatures = tuple(signature.model_dump() for signature in opened.signatures)
+    return Signed(document, signer, digest_of(opened.payload), opened.payload, signatures)
 
 
 def verify(envelope: bytes, *, target: str, model: str, keys: TrustedKeys) -> Claim:
     """Check a deployment that came on the `desired` topic of `target` and `model`."""
-    opened = _open(envelope, _DEPLOYMENT)
-    signers = _signers(opened, keys)
-    signer = next((s for s in signers if keys[s].may_deploy(model)), None)
-    if signer is None:
-        raise Rejected(Code.NOT_PERMITTED, f"key {signers[0]} may not deploy {model} here")
-    deployment = Deployment.decode(opened.payload)
-    if (deployment.target, deployment.model) != (target, model):
-        raise Rejected(
-            Code.WRONG_ADDRESS,
-            f"it was signed for {deployment.model} on {deployment.target}, "
-            f"not for {model} on {target}",
-        )
-    return Claim(deployment, signer, digest_of(opened.payload), opened.payload)
+    signed = verify_document(
+        Deployment,
+        envelope,
+        address=address_of(target, model),
+        keys=keys,
+        permits=lambda key: key.may_deploy(model),
+    )
+    return Claim(**vars(signed))
+
+
+def envelope_of(signed: Signed[D]) -> bytes:
+    """An envelope with the same payload and signatures as the one that `signed` came in."""
+    return Envelope(
+        payloadType=signed.document.payload_type,
+        payload=base64.b64encode(signed.payload),
+        signatures=tuple(map(Signature.model_validate, signed.signatures)),
+    ).encode()
 
 
 def peek(envelope: bytes) -> Deployment:
     """Read a deployment that may be forged: to show it or to spare its blobs, never to obey it."""
-    return Deployment.decode(_open(envelope, _DEPLOYMENT).payload)
+    return Deployment.decode(_open(envelope, Deployment.payload_type).payload)
 
 
 def peek_lease(envelope: bytes) -> Lease:
-    return Lease.decode(_open(envelope, _LEASE).payload)
+    return Lease.decode(_open(envelope, Lease.payload_type).payload)
 
 
 def _signed_bytes(kind: str, payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind.encode(), len(payload), payload)
 
 
-def _check_size(envelope: bytes) -> None:
+def _check_size(envelope: bytes, what: str) -> None:
     if len(envelope) > MAX_ENVELOPE_BYTES:
         raise Rejected(
             Code.TOO_LARGE,
-            f"the deployment has {len(envelope)} bytes, and the limit is {MAX_ENVELOPE_BYTES}",
+            f"the {what} has {len(envelope)} bytes, and the limit is {MAX_ENVELOPE_BYTES}",
         )
 
 
 def _open(envelope: bytes, kind: str) -> Envelope:
-    _check_size(envelope)
+    _check_size(envelope, "envelope")
     try:
         opened = Envelope.decode(envelope)
     except Rejected as error:

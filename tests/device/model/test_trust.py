@@ -7,8 +7,11 @@ import pytest
 
 from modeldrop import DeploymentError, Rejected
 from modeldrop.config.keys import generate_key
+from modeldrop.fleet.release.chunking import ChunkSet
+from modeldrop.protocol.release import Release, Variant
 from modeldrop.protocol.signing import peek
-from rigs.releases import DESIRED, publish_altered, signed, with_payload
+from rigs.corpus import ROOT
+from rigs.releases import DESIRED, publish_altered, publish_release, signed, with_payload
 
 
 def refusals(pi):
@@ -119,3 +122,21 @@ def test_keys_are_rotated_and_revoked_on_sighup_and_nothing_stops(fleet, affine,
         fleet.push(affine(3), key=new, passphrase="wrong")
     fleet.cli("push", affine(3), "--all", "--name", "m", "--version", "v3", "--key", new, *locked)
     assert pi.ask("m")["model_version"] == "v3"
+
+
+def test_native_code_cannot_hide_behind_the_name_of_another_variant(fleet, affine):
+    pi = fleet.daemon("pi", f'[[trust]]\nkey = "{fleet.key}.pub"\nnative_code = false')
+    stored, chunks = ROOT / "tests/formats/1", ChunkSet()
+    fleet.push(stored / "model.tflite", version="v1")
+    variants = tuple(
+        Variant(name="same", runtime=runtime, files={"model": chunks.add_file(stored / name)})
+        for runtime, name in (("tvm", "model.tvm"), ("litert", "model.tflite"))
+    )
+    publish_release(fleet, chunks, Release.model_construct(version="v2", variants=variants))
+    pi.until(
+        lambda: (
+            pi.update("m")["version"] == "v2" and pi.update("m")["phase"] in ("active", "rejected")
+        )
+    )
+    assert pi.ask("m", b"[1, 5]")["parameters"]["runtime"] == "litert"
+    assert (pi.update("m")["phase"], pi.update("m")["code"]) == ("rejected", "malformed")

@@ -140,23 +140,20 @@ def test_credential_stands_in_for_a_password_file_that_cannot_be_read(fleet, tmp
     ("change", "stalled"),
     [
         ({}, True),
-        ({"jobs": 1}, False),
-        ({"unanswered": 0}, False),
-        ({"held": True}, False),
-        ({"pool": None}, False),
+        ({"health": SimpleNamespace(jobs=1)}, False),
+        ({"answer_due_s": None}, False),
     ],
 )
 def test_jobs_that_could_run_and_get_no_answer_are_a_stall(change, stalled):
-    pool = SimpleNamespace(workers=["one"])
-    route = SimpleNamespace(pool=pool, held=False, jobs=0, unanswered=1, timeout_s=30)
+    model = SimpleNamespace(health=SimpleNamespace(jobs=0), answer_due_s=30)
     daemon = SimpleNamespace(
         host=SimpleNamespace(config=Config()),
-        presence=SimpleNamespace(turned=1000),
+        presence=SimpleNamespace(last_check=1000),
         intake=SimpleNamespace(sessions=[]),
-        keepers={"m": SimpleNamespace(service=SimpleNamespace(route=route))},
+        snapshots=lambda: {"m": model},
     )
     watchdog = Watchdog(daemon)
     assert watchdog.stall(800) is None
     assert watchdog.stall(870) is None  # a job may time out twice
-    vars(route).update(change)
+    vars(model).update(change)
     assert bool(watchdog.stall(1000)) == stalled

@@ -1,183 +1,232 @@
-"""One model on a device: the claims on it, and the update that the winning one calls for."""
+"""One model on a device. Each event goes through `policy.decide`, is saved, and is acted on."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable, Callable
 
-from modeldrop import __version__
-from modeldrop.aio import Slot, uninterrupted, wait_for
-from modeldrop.device.model import policy
-from modeldrop.device.model.policy import Install, Relabel, Remove
-from modeldrop.device.model.state import MAX_RESTARTS, Attempt, ModelState
+from modeldrop.aio import Slot, uninterrupted
+from modeldrop.device.model import events as ev
+from modeldrop.device.model import snapshot
+from modeldrop.device.model.desired import Trust
+from modeldrop.device.model.policy import decide
+from modeldrop.device.model.state import Attempt
 from modeldrop.device.model.supervisor import WorkerSupervisor
+from modeldrop.device.model.tuning import TuningScheduler
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.durable import on_disk
-from modeldrop.device.storage.state_file import Ledger
-from modeldrop.device.storage.store import Store
-from modeldrop.device.update.pipeline import Update
-from modeldrop.protocol import status
-from modeldrop.protocol.deployment import Claim, admit, newest_by_target, winner
-from modeldrop.protocol.errors import Code, Rejected, Unavailable
-from modeldrop.protocol.phases import SERVING, Phase, Trigger
+from modeldrop.device.storage.state_file import StateFile
+from modeldrop.device.storage.store import Damaged, Store
+from modeldrop.device.update.pipeline import UpdateAttempt
+from modeldrop.device.update.probation import Probation
+from modeldrop.protocol.deployment import Claim
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.signed import admit
 from modeldrop.protocol.signing import TrustedKeys
-from modeldrop.protocol.topics import targets_of
+from modeldrop.protocol.status import Problem
 from modeldrop.transport.blobs import Blobs
 
+log = logging.getLogger(__name__)
+
 _SAVE_RETRY_S = 30.0
+_DAMAGE_SHOWN_S = 86400.0
+"""Repaired damage stays in health for this long, since it hints at a failing card."""
 
 
 class ModelController:
+    """Owns the model's state, and the tasks that do what the policy orders.
+
+    Events are handled one at a time. A task that is no longer wanted is cancelled before the next
+    event is taken, so an update or a probation never reports after its end.
+    """
+
     def __init__(
         self,
-        model: str,
         store: Store,
+        trust: Trust,
         host: ResourceBudget,
         blobs: Blobs,
-        keys: Callable[[], TrustedKeys],
+        *,
         announce: Callable[[Attempt], None],
         on_change: Callable[[], None],
+        groups_left: Callable[[], Awaitable[None]],
     ) -> None:
-        self.model = model
-        self.ledger = Ledger(model, store, announce)
-        self.ledger.on_change = self.wake
-        self.service = WorkerSupervisor(self.ledger, host, on_change)
-        self._blobs, self._keys, self._on_change = blobs, keys, on_change
-        self._targets = targets_of(host.device, host.config.groups)
-        self._claims = tuple(stored.claim() for stored in self.ledger.state.claims)
-        self._wake = asyncio.Event()
-        self._slot = Slot()
-        self._update: Update | None = None
-        self._swept: set[str] | None = None
-
-    def wake(self) -> None:
-        self._wake.set()
-        self.service.wake()
-        self._on_change()
+        self._store, self._trust, self._blobs = store, trust, blobs
+        self._announce, self._on_change = announce, on_change
+        self._file = StateFile(store)
+        self._state, damage = self._file.load(trust.keys)
+        self._damage: tuple[Problem, float] | None = None
+        if damage:
+            log.error("%s", damage, extra={"model": store.model, "code": Code.DISK_ERROR})
+            self._note_damage(damage)
+        tuner = TuningScheduler(store.model, host, lambda: self._state.tunings, self._handle)
+        self._supervisor = WorkerSupervisor(
+            store, host, tuner, self._handle, self._post, on_change, groups_left
+        )
+        self.queue, self.booted = self._supervisor.queue, self._supervisor.booted
+        self.replan = self._supervisor.wake
+        self._lock = asyncio.Lock()
+        self._posted: asyncio.Queue[ev.Event] = asyncio.Queue()
+        self._update: UpdateAttempt | None = None
+        self._probation: Probation | None = None
+        # One slot for both, so that no file is deleted while it is being fetched.
+        self._fetching_or_deleting, self._watching = Slot(), Slot()
 
     def receive(self, claim: Claim) -> None:
         """Raises if the claim is a replay of an older one."""
-        if claims := admit(self._claims, claim):
-            self._claims = claims
-            self._wake.set()
-        elif claim.digest not in (known.digest for known in self._claims):
+        known = self._state.verified_claims()
+        same = [c for c in known if (c.digest, c.key_id) == (claim.digest, claim.key_id)]
+        if not same and not admit(known, claim):
             sequence = claim.deployment.sequence
             raise Rejected(Code.STALE, f"sequence {sequence} is older than one already seen")
+        if not (same and same[0].signatures):
+            self._post(ev.ClaimArrived(claim))
+
+    def trust(self, keys: TrustedKeys) -> None:
+        self._post(ev.KeysChanged(keys))
 
     async def run(self) -> None:
-        await self._count_restart()
+        """Until cancelled."""
         try:
+            await self._handle(ev.Booted())
             async with asyncio.TaskGroup() as group:
-                group.create_task(self.service.run())
-                try:
-                    while True:
-                        self._wake.clear()
-                        await self._step()
-                        await wait_for(self._wake, _SAVE_RETRY_S if self.ledger.unsaved else None)
-                finally:
-                    await uninterrupted(self._slot.clear())
+                group.create_task(self._supervisor.run())
+                group.create_task(self._retry_saving())
+                while True:
+                    await self._handle(await self._posted.get())
         except asyncio.CancelledError:
-            await self.ledger.record(_stopped_cleanly)
+            await uninterrupted(self._stop())
             raise
 
-    def describe(self) -> status.ModelStatus:
-        claim, running, serving = self._winner(), self._update, self.service.describe()
-        state, update = self.ledger.state, None
-        attempt = claim and policy.standing(state, claim, running.attempt if running else None)
-        if not claim and state.serving:
-            attempt = state.serving.attempt()
-        if attempt:
-            problem = self.service.problem if attempt.phase in SERVING else None
-            live = running and running.attempt.key == attempt.key and attempt.phase not in SERVING
-            update = status.Update(
-                **attempt.model_dump(include={"sequence", "version", "phase", "release", "target"}),
-                code=problem.code if problem else attempt.code,
-                detail=problem.message if problem else attempt.detail,
-                progress=running.progress if running and live else None,
-                pin=bool(claim and claim.deployment.pin),
+    def snapshot(self) -> snapshot.ModelSnapshot:
+        state, supervisor, queue, update = self._state, self._supervisor, self.queue, self._update
+        load_error, unsaved = map(_as_problem, (supervisor.problem, self._file.unsaved))
+        damage = self._damage[0] if self._damage and time.monotonic() < self._damage[1] else None
+        can_answer = queue.unanswered and queue.pool and queue.pool.workers and not queue.held
+        return snapshot.ModelSnapshot(
+            status=snapshot.model_status(
+                state,
+                self._trust,
+                supervisor.describe(state.installed),
+                load_error,
+                progress=update.progress if update else None,
+                resumed=bool(update and update.resumed),
+            ),
+            installed=state.serving,
+            health=queue.health().model_copy(
+                update={"on_probation": bool(state.serving and state.serving.trial)}
+            ),
+            problems=(
+                *filter(None, (load_error, unsaved, damage)),
+                *snapshot.release_problems(state, self._trust),
+            ),
+            load_error=load_error,
+            takes_jobs=supervisor.takes_jobs(),
+            answer_due_s=queue.timeout_s if can_answer else None,
+        )
+
+    def _post(self, event: ev.Event) -> None:
+        self._posted.put_nowait(event)
+
+    async def _handle(self, event: ev.Event) -> None:
+        """Returns once the event's effects are ordered, which may cancel the calling task."""
+        async with self._lock:
+            await uninterrupted(self._apply(event))
+
+    async def _apply(self, event: ev.Event) -> None:
+        if isinstance(event, ev.KeysChanged):
+            self._trust = dataclasses.replace(self._trust, keys=event.keys)
+        state, effects = decide(self._state, event, self._trust)
+        if ev.MustSave() in effects:
+            try:
+                await self._file.save(state)
+            except Unavailable as error:
+                return await self._apply(ev.StepFailed(error.code, error.message))
+        else:
+            await self._file.save_best_effort(state)
+        self._state = state
+        if isinstance(event, ev.FileDamaged):
+            self._note_damage(f"a stored file of {self._store.model} was damaged")
+        for effect in effects:
+            self._run(effect)
+        return self._on_change()
+
+    def _run(self, effect: ev.Effect) -> None:
+        match effect:
+            case ev.Announce(attempt):
+                self._announce(attempt)
+            case ev.RunStep() if self._update:
+                self._update.order(effect)
+            case ev.RunStep():
+                self._update = UpdateAttempt(
+                    effect, self._supervisor, self._blobs, self._handle, self._on_change
+                )
+                self._fetching_or_deleting.start(self._update.run)
+            case ev.StopUpdate():
+                self._update = None
+                self._fetching_or_deleting.cancel()
+            case ev.Serve():
+                self._serve(effect)
+            case ev.AskPrevious(installed) if self._probation:
+                self._probation.ask(installed)
+            case ev.VerifyFiles():
+                self._supervisor.verify_soon()
+            case ev.CollectGarbage(keep):
+                self._fetching_or_deleting.start(lambda: self._collect_garbage(keep))
+
+    def _serve(self, order: ev.Serve) -> None:
+        """A release that an update or a probation has loaded already keeps its workers."""
+        installed, ended = order.installed, self._probation
+        offers = (
+            task.take(installed.release) for task in (self._update, ended) if task and installed
+        )
+        self._supervisor.serve(installed, order.drain, next(filter(None, offers), None))
+        self._watching.cancel()
+        self._probation = None
+        if ended:
+            ended.dismiss()
+        if installed and installed.trial:
+            self._probation = Probation(
+                self._supervisor,
+                lambda: self._state.installed[0],
+                lambda: self._trust.fallback(self._state) is not None,
+                self._handle,
             )
-        newest = newest_by_target(self._trusted())
-        seen = {target: known.deployment.sequence for target, known in newest.items()}
-        return status.ModelStatus(serving=serving, update=update, seen=seen)
+            self._watching.start(self._probation.run)
 
-    def _trusted(self) -> list[Claim]:
-        keys = self._keys()
-        return [
-            c for c in self._claims if c.key_id in keys and keys[c.key_id].may_deploy(self.model)
-        ]
+    async def _collect_garbage(self, keep: frozenset[str]) -> None:
+        try:
+            await on_disk(lambda: self._store.collect_garbage(keep))
+        except Damaged as error:
+            self._post(ev.FileDamaged(error.release))
+        except Unavailable as error:
+            log.debug("%s: no file was deleted: %s", self._store.model, error)
 
-    def _winner(self) -> Claim | None:
-        return winner(self._trusted(), self._targets)
+    async def _retry_saving(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_RETRY_S)
+            if self._file.unsaved:
+                async with self._lock:
+                    await self._file.save_best_effort(self._state)
+                self._on_change()
 
-    def _next_step(self) -> Install | Relabel | Remove | None:
-        state = self.ledger.state
-        trusted = not state.serving or state.serving.key_id in self._keys()
-        return policy.next_step(state, self._winner(), serving_is_trusted=trusted)
+    def _note_damage(self, detail: str) -> None:
+        problem = Problem(code=Code.DISK_ERROR, detail=detail)
+        self._damage = problem, time.monotonic() + _DAMAGE_SHOWN_S
 
-    async def _step(self) -> None:
-        ledger = self.ledger
-        await ledger.record(lambda state: state.with_claims(self._claims))
-        step = self._next_step()
-        if self._slot.busy:
-            if isinstance(step, Install) and step.attempt().key == self._slot.key:
-                return
-            # It may be in the middle of its swap, which changes what is left to do.
-            await self._slot.clear()
-            step = self._next_step()
-        self._update = None
-        match step:
-            case Install():
-                native_code = self._keys()[step.claim.key_id].native_code
-                update = Update(step, self.service, self._blobs, native_code, self._on_change)
-                self._update, self._swept = update, None
-                await self._slot.keep(update.attempt.key, update.run)
-            case Relabel(claim):
-                label = claim.deployment.model_dump(include={"target", "sequence", "release"})
-                await ledger.record(lambda state: state.with_changed(**label, key_id=claim.key_id))
-            case Remove():
-                serving, removal = ledger.state.installed[0], self._winner()
-                assert removal
-                label = removal.deployment.model_dump(include={"target", "sequence"})
-                await ledger.record(lambda state: state.replace(installed=(), tunings={}))
-                ledger.announce(serving.attempt().replace(phase=Phase.REMOVED, **label))
-            case None:
-                await ledger.record(lambda state: state.replace(unproved=None))
-                await self._sweep()
-
-    async def _sweep(self) -> None:
-        kept = {installed.release for installed in self.ledger.state.installed}
-        if kept != self._swept:
-            with contextlib.suppress(Unavailable):
-                await on_disk(lambda: self.ledger.store.collect_garbage(kept))
-                self._swept = kept
-
-    async def _count_restart(self) -> None:
-        """Only an unclean stop leaves a mark in the state, so only that is counted."""
-        state = self.ledger.state
-        why = f"the daemon or the board went down {MAX_RESTARTS} times while it was unproved"
-        blamed = []
-        if unproved := state.unproved:
-            unproved = unproved.replace(restarts=unproved.restarts + 1)
-            state = state.replace(unproved=unproved.after(Trigger.RESTARTED))
-            if unproved.phase == Phase.FETCHING:
-                state = self.ledger.state  # it has not run since the last restart
-            elif unproved.restarts >= MAX_RESTARTS:
-                blamed.append(unproved.after(Trigger.FAILED, Code.KEEPS_RESTARTING, why))
-        if (serving := state.serving) and serving.trial:
-            trial = serving.trial.replace(restarts=serving.trial.restarts + 1)
-            state = state.with_changed(serving.release, trial=trial)
-            if trial.restarts >= MAX_RESTARTS and len(state.installed) > 1:
-                state = state.without(serving.release)
-                blamed.append(serving.attempt().after(Trigger.FAILED, Code.KEEPS_RESTARTING, why))
-        # What an older modeldrop did not support, this one may.
-        lasting = (r for r in state.refused if r.code != Code.UNSUPPORTED or r.agent == __version__)
-        state = state.replace(refused=tuple(lasting))
-        for attempt in blamed:
-            state = state.with_refusal(attempt)
-            self.ledger.announce(attempt)
-        await self.ledger.record(lambda _: state)
+    async def _stop(self) -> None:
+        slots = (self._fetching_or_deleting, self._watching)
+        # Under the lock, so that no event in progress starts a task after this.
+        async with self._lock:
+            for slot in slots:
+                slot.cancel()
+            self._supervisor.cancel_tasks()
+            await self._apply(ev.Stopping())
+        for slot in slots:
+            await slot.wait()
+        await self._supervisor.stop()
 
 
-def _stopped_cleanly(state: ModelState) -> ModelState:
-    if (serving := state.serving) and serving.trial:
-        state = state.with_changed(serving.release, trial=serving.trial.replace(restarts=-1))
-    return state.replace(unproved=None)
+def _as_problem(error: ModeldropError | None) -> Problem | None:
+    return Problem(code=error.code, detail=error.message) if error else None

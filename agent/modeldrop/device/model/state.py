@@ -1,19 +1,22 @@
 """What a device remembers about one model, and the changes to it. No I/O."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any, Self
+
+from pydantic import Field
 
 from modeldrop.protocol.deployment import Claim, Deployment
 from modeldrop.protocol.phases import Phase, Trigger, advance
 from modeldrop.protocol.schema import Digest, Schema, Versioned, digest_of
-from modeldrop.protocol.status import Timing
+from modeldrop.protocol.status import Problem, Timing
 
-MAX_RESTARTS = 5
-"""Unclean restarts in a row, while a release is unproved, after which it takes the blame."""
 _MAX_TUNINGS = 4
 
 
 class Record(Schema):
+    """Fields with `exclude` are not saved, so changing them writes nothing to disk."""
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -21,10 +24,14 @@ class Record(Schema):
 class StoredClaim(Record):
     key_id: str
     payload: str
+    signatures: tuple[dict[str, str], ...] = ()
+    """Layout 1 of the state folder kept none."""
 
+    @cached_property
     def claim(self) -> Claim:
         payload = self.payload.encode()
-        return Claim(Deployment.decode(payload), self.key_id, digest_of(payload), payload)
+        deployment = Deployment.decode(payload)
+        return Claim(deployment, self.key_id, digest_of(payload), payload, self.signatures)
 
 
 class Attempt(Record):
@@ -48,12 +55,28 @@ class Attempt(Record):
         return self.replace(phase=advance(self.phase, trigger), code=code, detail=detail)
 
 
-class ProbationLeft(Record):
-    """What is left of a probation."""
+class Candidate(Record):
+    """The update that is under way."""
 
+    attempt: Attempt
+    native_code: bool
+    """Whether its key may deploy native code."""
+    step: Phase = Phase.FETCHING
+    """What is being done. After a transient error this starts over, and `attempt.phase` stays."""
+
+
+class ProbationLeft(Record):
     seconds: float
     jobs: int
     restarts: int = 0
+    period_s: float = 0
+    """Its whole length."""
+    failure: Problem | None = None
+    """A fault that stands against the release, kept while there is no release to go back to."""
+    clean_s: float = Field(default=0, exclude=True)
+    """Time since the last such fault."""
+    good_jobs: int = Field(default=0, exclude=True)
+    idle_deaths: int = Field(default=0, exclude=True)
 
 
 class Installed(Record):
@@ -65,8 +88,11 @@ class Installed(Record):
     variants: tuple[str, ...]
     """Those that passed acceptance."""
     dropped: dict[str, str] = {}
+    native_code: bool = False
+    """Whether it takes a key that may deploy native code."""
     interface: dict[str, Any]
     trial: ProbationLeft | None = None
+    """None once the release is proved."""
 
     def attempt(self) -> Attempt:
         return Attempt(
@@ -86,6 +112,10 @@ class ModelState(Record, Versioned):
     """Saved before a release first runs, in case it brings the board down."""
     refused: tuple[Attempt, ...] = ()
     tunings: dict[str, tuple[Timing, ...]] = {}
+    candidate: Candidate | None = Field(default=None, exclude=True)
+
+    def verified_claims(self) -> tuple[Claim, ...]:
+        return tuple(stored.claim for stored in self.claims)
 
     @property
     def serving(self) -> Installed | None:
@@ -96,10 +126,12 @@ class ModelState(Record, Versioned):
 
     def with_claims(self, claims: Collection[Claim]) -> Self:
         sequences = {claim.deployment.sequence for claim in claims}
-        return self.replace(
-            claims=tuple(StoredClaim(key_id=c.key_id, payload=c.payload.decode()) for c in claims),
-            refused=tuple(r for r in self.refused if r.sequence in sequences),
+        stored = (
+            StoredClaim(key_id=c.key_id, payload=c.payload.decode(), signatures=c.signatures)
+            for c in claims
         )
+        refused = (refusal for refusal in self.refused if refusal.sequence in sequences)
+        return self.replace(claims=tuple(stored), refused=tuple(refused))
 
     def with_installed(self, new: Installed) -> Self:
         """Keep the previous release, and behind an unproved one the last that was proved."""

@@ -1,4 +1,4 @@
-"""Keeping one model's workers as its state says they should be.
+"""Keeping one model's workers running on the release that it is told to serve.
 
 Boot, a new plan, a rollback and a worker's death all take the one path through `_reconcile`.
 """
@@ -7,321 +7,279 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import NamedTuple
 
-from modeldrop.aio import Slot, uninterrupted, wait_for
+from modeldrop.aio import Backoff, Slot, wait_for
 from modeldrop.device.jobs.queue import JobQueue
+from modeldrop.device.model import events as ev
 from modeldrop.device.model.state import Installed
 from modeldrop.device.model.tuning import CandidateVariants, TuningScheduler
 from modeldrop.device.resources import ResourceBudget
-from modeldrop.device.storage.durable import on_disk
-from modeldrop.device.storage.state_file import Ledger
+from modeldrop.device.storage.store import Damaged, Store
 from modeldrop.device.storage.stored_release import StoredRelease
-from modeldrop.device.update.probation import Probation
 from modeldrop.pool.pool import Pool
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
-from modeldrop.protocol.phases import Trigger
 from modeldrop.protocol.status import Serving
 from modeldrop.worker.ipc import Failure
 
 log = logging.getLogger(__name__)
 
-_LAST_RETRY_S = 60.0
-_DEATHS_TO_LOSE = 2
-"""With no answer between them, after which a rival variant takes over."""
+_VERIFY_S = 86400.0
+"""A running worker maps its files, so they are checked this often even if it never restarts."""
+_DEATHS_TO_EXCLUDE = 2
+"""With no answer between them, after which another variant takes over."""
+
+
+class Handover(NamedTuple):
+    """Workers that are loaded already."""
+
+    pool: Pool
+    variants: CandidateVariants
+
+
+def failed_check(release: str, error: ModeldropError) -> ev.Event:
+    if isinstance(error, Damaged):
+        return ev.FileDamaged(release)
+    return ev.CheckFailed(release, error.code, error.message)
 
 
 class WorkerSupervisor:
-    def __init__(self, ledger: Ledger, host: ResourceBudget, on_change: Callable[[], None]) -> None:
-        self.ledger, self.host, self.model = ledger, host, ledger.model
-        self.route = JobQueue(ledger.model, host)
-        self.planner = TuningScheduler(ledger, host)
-        self.candidates: CandidateVariants | None = None
+    """Owns the model's queue and the pool behind it. It reports faults, and judges none."""
+
+    def __init__(
+        self,
+        store: Store,
+        host: ResourceBudget,
+        tuner: TuningScheduler,
+        report: ev.Report,
+        post: Callable[[ev.Event], None],
+        on_change: Callable[[], None],
+        groups_left: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`groups_left` returns once the broker sends no more group jobs for a removed model."""
+        self.store, self.host, self.tuner, self.model = store, host, tuner, store.model
+        self.queue = JobQueue(store.model, host)
+        self.variants: CandidateVariants | None = None
         self.problem: ModeldropError | None = None
         self.booted = asyncio.Event()
         """Set once the stored release has loaded, or has failed to."""
-        self._on_change = on_change
-        self._wake, self._lock = asyncio.Event(), asyncio.Lock()
-        self._paused = False
-        self._retiring: set[asyncio.Task[None]] = set()
-        self._probation: Probation | None = None
-        self._trial, self._tuning = Slot(), Slot()
+        self._report, self._post = report, post
+        self._on_change, self._groups_left = on_change, groups_left
+        self._installed: Installed | None = None
+        self._wake, self._unloading = asyncio.Event(), asyncio.Lock()
+        self._loading, self._tuning = Slot(), Slot()
+        self._backoff = Backoff(1.0, 60.0)
+        self._retiring: dict[asyncio.Task[None], Pool] = {}
         self._deaths, self._last_death = 0, 0.0
+        self._verify_due = time.monotonic() + _VERIFY_S
 
     def wake(self) -> None:
         self._wake.set()
 
+    def verify_soon(self) -> None:
+        self._verify_due = 0.0
+        self.wake()
+
+    def serve(self, installed: Installed | None, drain: bool, handover: Handover | None) -> None:
+        """Move jobs to this release in one step. They wait if its workers have yet to load."""
+        before, self._installed = self._installed, installed
+        if (before and before.release) != (installed and installed.release):
+            self.cancel_tasks()
+            self.variants, self.problem = handover.variants if handover else None, None
+            if installed or not drain:
+                self._switch(handover.pool if handover else None, drain)
+        self.wake()
+
     async def run(self) -> None:
-        pause_s = 0.5
-        try:
-            while True:
-                self._wake.clear()
-                before = self.problem
-                try:
-                    async with self._lock:
-                        while not self._paused and not await self._reconcile():
-                            pass
-                    self.problem, pause_s = None, 0.5
-                except ModeldropError as error:
-                    self._suffer(error)
-                    pause_s = min(2 * pause_s, _LAST_RETRY_S)
-                self.booted.set()
-                if self.problem or before:
-                    self._on_change()
-                await wait_for(self._wake, pause_s if self.problem else None)
-                if self._deaths > 3:
-                    await asyncio.sleep(min(0.05 * self._deaths, 1.0))
-        finally:
-            await uninterrupted(self._stop())
+        """Until cancelled. Call `cancel_tasks` and `stop` then."""
+        while True:
+            self._wake.clear()
+            if not self._unloading.locked():
+                self._loading.start(self._converge)
+                await self._loading.wait()
+            await wait_for(self._wake, self._backoff.next_s() if self.problem else _VERIFY_S)
+            if self._deaths > 3:
+                await asyncio.sleep(min(0.05 * self._deaths, 1.0))
 
-    async def install(
-        self, installed: Installed, candidates: CandidateVariants, pool: Pool
-    ) -> None:
-        """Commit a swap, and take `pool` over. The old pool finishes the jobs that it has."""
-        async with self._lock:
-            await self.ledger.commit(lambda state: state.with_installed(installed))
-            self.candidates = candidates
-            await self._tuning.clear()
-            await self._watch(installed, candidates.bundle)
-            self._switch(pool)
+    def cancel_tasks(self) -> None:
+        self._loading.cancel()
+        self._tuning.cancel()
 
-    async def roll_back(self, release: str, code: str, detail: str, pool: Pool | None) -> None:
-        """Go back to the previous release, whose `pool` may be running already."""
-        try:
-            await self._lock.acquire()
-        except asyncio.CancelledError:
-            if pool:
-                await pool.stop()
-            raise
-        try:
-            await uninterrupted(self._roll_back(release, code, detail, pool))
-        finally:
-            self._lock.release()
+    async def stop(self) -> None:
+        await self._loading.wait()
+        await self._tuning.wait()
+        self._switch(None)
+        for pool in self._retiring.values():
+            pool.kill()
+        await self._unload()
 
     @contextlib.asynccontextmanager
     async def unloaded(self) -> AsyncIterator[None]:
-        """Free the model's memory for the while. Its jobs are held."""
-        while self._paused:
-            await asyncio.sleep(0.05)
-        self._paused = True
-        try:
-            async with self._lock:
+        """Free the model's memory for the duration. Its jobs are held."""
+        async with self._unloading:
+            try:
+                await self._loading.clear()
                 await self._tuning.clear()
                 await self._unload()
-            yield
-        finally:
-            self._paused = False
-            self.wake()
+                yield
+            finally:
+                self.wake()
 
-    def copy_bytes(self, bundle: StoredRelease, variants: tuple[str, ...]) -> int:
-        """What one more worker needs. A running one knows more of activations than a file does."""
-        pool = self.route.pool
+    def has_room_for(
+        self, release: StoredRelease, variants: Iterable[str], workers: int = 1
+    ) -> bool:
+        """A running worker shows what activations take, which the size of a file does not."""
+        pool = self.queue.pool
         running = pool.memory_bytes("RssAnon") // len(pool.workers) if pool and pool.workers else 0
-        return max(bundle.copy_bytes(variants), running)
+        return self.host.copies_that_fit(max(release.copy_bytes(variants), running)) >= workers
 
-    def is_serving(self) -> bool:
-        """Whether a job would be run, now or after a short hold."""
-        return self.candidates is not None and not self.route.closed
+    def takes_jobs(self) -> bool:
+        return self._installed is not None and not self.queue.closed
 
-    def describe(self) -> Serving | None:
-        pool, candidates = self.route.pool, self.candidates
-        installed = next(
-            (i for i in self.ledger.state.installed if pool and i.release == pool.release), None
-        )
-        if not (pool and installed):
+    def describe(self, releases: Iterable[Installed]) -> Serving | None:
+        pool, variants = self.queue.pool, self.variants
+        installed = next((i for i in releases if pool and i.release == pool.release), None)
+        if not (pool and installed and variants):
             return None
-        current = candidates and candidates.bundle.digest == pool.release
         return Serving(
             **installed.model_dump(include={"version", "release", "target", "sequence", "key_id"}),
             **pool.plan._asdict(),
             **installed.interface,
             runtime=pool.load["runtime"],
-            tuning=self.planner.describe(candidates, installed.dropped)
-            if candidates and current
-            else None,
+            tuning=self.tuner.describe(variants, installed.dropped),
         )
 
-    async def _reconcile(self) -> bool:
-        """Take one step, and say whether the workers are now as they should be."""
-        installed = self.ledger.state.serving
-        if installed is None:
-            await self._serve_nothing()
-            return True
-        if self.candidates is None or self.candidates.bundle.digest != installed.release:
-            await self._open(installed)
-            return False
-        candidates = self.candidates
-        await self._watch(installed, candidates.bundle)
+    async def _converge(self) -> None:
+        before = self.problem
         try:
-            await self._match_plan(candidates)
+            if self._installed:
+                await self._reconcile(self._installed)
+            else:
+                await self._serve_nothing()
+            self.problem = None
+            self._backoff.reset()
         except ModeldropError as error:
-            await self._after_failed_start(installed, candidates, error)
-            return False
-        if self.planner.needs_timing(candidates):
-            key = candidates.bundle.tuning_key(candidates.runnable())
-            await self._tuning.keep(
-                key, lambda: self.planner.measure_later(candidates, self._timed)
-            )
+            if self._installed:
+                await self._report(failed_check(self._installed.release, error))
+            self._on_load_error(error)
+        self.booted.set()
+        if self.problem or before:
+            self._on_change()
+
+    async def _reconcile(self, installed: Installed) -> None:
+        if self.variants is None:
+            release = await StoredRelease.open(installed, self.store, self.host)
+            self.variants = CandidateVariants.of(release, installed)
+        variants = self.variants
+        await self._start_best_variant(variants)
+        if time.monotonic() >= self._verify_due:
+            await variants.release.verify(variants.accepted)
+            self._verify_due = time.monotonic() + _VERIFY_S
+        if self.tuner.needs_timing(variants):
+            key = variants.release.tuning_key(variants.runnable())
+            if key != self._tuning.key:
+                self._tuning.start(lambda: self.tuner.measure_later(variants, self._timed), key)
         elif self._tuning.key:
             await self._tuning.clear()
             self._on_change()
-        return True
 
-    async def _watch(self, installed: Installed | None, bundle: StoredRelease | None) -> None:
-        """Have the right probation in place before its release sees a job."""
-        wanted = installed.release if installed and installed.trial else None
-        if self._trial.key == wanted:
-            return
-        await self._trial.clear()
-        if self._probation:
-            self._probation.dismiss()
-        self._probation = None
-        if installed and installed.trial and bundle:
-            self._probation = Probation(self, installed, bundle)
-            await self._trial.keep(wanted, self._probation.run)
+    async def _start_best_variant(self, variants: CandidateVariants) -> None:
+        """A variant that does not load is excluded, unless it is the last."""
+        while True:
+            try:
+                return await self._match_plan(variants)
+            except Damaged:
+                raise
+            except ModeldropError as error:
+                if len(variants.runnable()) < 2:
+                    variants.excluded.clear()
+                    raise
+                failed = self.host.plan(self.model, self.tuner.demand(variants)).variant
+                variants.excluded[failed] = str(error)
+
+    async def _match_plan(self, variants: CandidateVariants) -> None:
+        release, pool = variants.release, self.queue.pool
+        if not variants.runnable():
+            why = release.variant(variants.accepted[0]).obstacle(self.host.machine.platform)
+            raise Unavailable(Code.RUNTIME_MISSING, why or "no variant runs")
+        plan = self.host.plan(self.model, self.tuner.demand(variants))
+        if pool and pool.release == release.digest:
+            idle_s = time.monotonic() - self.queue.last_answer
+            # New workers would cost running sequences their state.
+            in_use = variants.stateful and idle_s < self.host.config.limits.sequence_idle_s
+            if pool.plan == plan or (in_use and pool.workers):
+                await release.fill(pool)
+                self.queue.closed = None
+                self.queue.pump()
+                return
+        if not self.has_room_for(release, variants.accepted, plan.workers):
+            await self._unload()
+        self._switch(await release.start(plan))
 
     async def _serve_nothing(self) -> None:
-        self.candidates = None
-        await self._watch(None, None)
-        await self._tuning.clear()
         self.host.release(self.model)
-        if self.route.pool:
+        if self.queue.pool:
             await self._finish_group_jobs()
             self._switch(None)
         absent = f"{self.host.device} serves no model named {self.model} at present"
-        self.route.close(Rejected(Code.UNKNOWN_MODEL, absent))
+        self.queue.close(Rejected(Code.UNKNOWN_MODEL, absent))
         self._on_change()
 
     async def _finish_group_jobs(self) -> None:
         """Their senders asked a group that still serves the model, so they are owed a result."""
         if not self.host.config.groups:
             return
-        self._on_change()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.host.config.limits.drain_timeout_s):
-                await self.host.groups_left()
-                last = self.route.jobs + self.route.unanswered
-                while self.route.unanswered and self.route.jobs < last:
+                await self._groups_left()
+                last = self.queue.jobs + self.queue.unanswered
+                while self.queue.unanswered and self.queue.jobs < last:
                     await asyncio.sleep(0.01)
 
-    async def _open(self, installed: Installed) -> bool:
-        """Verify a release's files. A damaged release gives way, and so is fetched again."""
-        store = self.ledger.store
-        bundle = await on_disk(
-            lambda: StoredRelease.verified(self.model, installed, store, self.host)
-        )
-        if bundle is None:
-            detail = "a stored file is damaged"
-            self.ledger.announce(
-                installed.attempt().after(Trigger.DAMAGED, Code.DISK_ERROR, detail)
-            )
-            self.candidates = None
-            await self.ledger.record(lambda state: state.without(installed.release))
-        elif self.candidates is None or self.candidates.bundle.digest != bundle.digest:
-            stateful = bool(installed.interface.get("stateful"))
-            self.candidates = CandidateVariants(bundle, installed.variants, stateful)
-        return bundle is not None
-
-    async def _match_plan(self, candidates: CandidateVariants) -> None:
-        bundle, pool = candidates.bundle, self.route.pool
-        if not candidates.runnable():
-            why = bundle.variant(candidates.accepted[0]).obstacle(self.host.machine.platform)
-            raise Unavailable(Code.RUNTIME_MISSING, why or "no variant runs")
-        plan = self.host.plan(self.model, self.planner.demand(candidates))
-        if pool and pool.release == bundle.digest:
-            idle_s = time.monotonic() - self.route.last_answer
-            # New workers would cost running sequences their state.
-            in_use = candidates.stateful and idle_s < self.host.config.limits.sequence_idle_s
-            if pool.plan == plan or (in_use and pool.workers):
-                await pool.fill()
-                self.route.closed = None
-                self.route.pump()
-                return
-        if self.host.copies_that_fit(self.copy_bytes(bundle, candidates.accepted)) < plan.workers:
-            await self._unload()
-        self._switch(await bundle.start(plan))
-
-    async def _after_failed_start(
-        self, installed: Installed, candidates: CandidateVariants, error: ModeldropError
-    ) -> None:
-        if not await self._open(installed):
-            return
-        if len(candidates.runnable()) > 1:
-            failed = self.host.plan(self.model, self.planner.demand(candidates)).variant
-            candidates.excluded[failed] = str(error)
-            return
-        candidates.excluded.clear()
-        its_fault = error.code not in (Code.RUNTIME_MISSING, Code.MODEL_UNAVAILABLE)
-        if not (installed.trial and its_fault and len(self.ledger.state.installed) > 1):
-            raise error
-        await self._roll_back(installed.release, error.code, error.message, None)
-
-    async def _roll_back(self, release: str, code: str, detail: str, pool: Pool | None) -> None:
-        state = self.ledger.state
-        if not state.serving or state.serving.release != release:
-            if pool:
-                await pool.stop()
-            return
-        attempt = state.serving.attempt().after(Trigger.FAILED, code, detail)
-        failed = self.route.switch(None)
+    def _switch(self, pool: Pool | None, drain: bool = True) -> None:
         if pool:
-            self._switch(pool)
-        if failed:
-            await failed.stop()
-        await self.ledger.record(lambda now: now.without(release).with_refusal(attempt))
-        self.ledger.announce(attempt)
-
-    def _switch(self, pool: Pool | None) -> None:
-        if pool:
-            pool.on_death = lambda failure, busy: self._mourn(pool, failure, busy)
-        if old := self.route.switch(pool):
+            pool.on_death = lambda failure, busy: self._on_worker_exit(pool, failure, busy)
+        if old := self.queue.switch(pool):
+            if not drain:
+                old.kill()
             task = asyncio.create_task(old.retire())
-            self._retiring.add(task)
-            task.add_done_callback(self._retiring.discard)
+            self._retiring[task] = old
+            task.add_done_callback(self._retiring.pop)
         self._deaths = 0
         self.wake()
         self._on_change()
 
     async def _unload(self) -> None:
-        if self.route.pool:
+        if self.queue.pool:
             self._switch(None)
         if self._retiring:
             await asyncio.wait(self._retiring)
 
-    def _mourn(self, pool: Pool, failure: Failure, busy: bool) -> None:
+    def _on_worker_exit(self, pool: Pool, failure: Failure, busy: bool) -> None:
         fields = {"model": self.model, "version": pool.load["model_version"], "code": failure.code}
         log.warning("%s: %s", self.model, failure.error, extra=fields)
-        if pool is not self.route.pool:
+        if pool is not self.queue.pool:
             return
-        self.route.restarts += 1
-        self._deaths = 1 if self.route.last_answer > self._last_death else self._deaths + 1
+        self.queue.restarts += 1
+        self._deaths = 1 if self.queue.last_answer > self._last_death else self._deaths + 1
         self._last_death = time.monotonic()
-        candidates = self.candidates
-        if candidates and self._deaths >= _DEATHS_TO_LOSE and len(candidates.runnable()) > 1:
-            candidates.excluded[pool.plan.variant] = failure.error
-        elif self._probation and not busy:
-            self._probation.worker_died_idle(failure)
+        variants = self.variants
+        if variants and self._deaths >= _DEATHS_TO_EXCLUDE and len(variants.runnable()) > 1:
+            variants.excluded[pool.plan.variant] = failure.error
+        elif not busy:
+            self._post(ev.WorkerDied(pool.release, failure.code, failure.error))
         self.wake()
 
-    def _suffer(self, error: ModeldropError) -> None:
+    def _on_load_error(self, error: ModeldropError) -> None:
         if str(error) != str(self.problem):
             fields = {"model": self.model, "code": error.code}
             log.error("%s cannot be loaded: %s", self.model, error, extra=fields)
         self.problem = error
-        if not (self.route.pool and self.route.pool.workers):
+        if not (self.queue.pool and self.queue.pool.workers):
             why = f"{self.model} cannot be loaded: {error}"
-            self.route.close(Unavailable(Code.MODEL_UNAVAILABLE, why))
+            self.queue.close(Unavailable(Code.MODEL_UNAVAILABLE, why))
 
     def _timed(self) -> None:
         self.wake()
         self._on_change()
-
-    async def _stop(self) -> None:
-        await self._trial.clear()
-        await self._tuning.clear()
-        for task in self._retiring:
-            task.cancel()
-        pool = self.route.switch(None)
-        await asyncio.gather(*self._retiring, return_exceptions=True)
-        if pool:
-            await pool.stop()

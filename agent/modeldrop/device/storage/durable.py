@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from modeldrop.aio import uninterrupted
+from modeldrop.config.copies import paths_of, seal
 from modeldrop.protocol.errors import Code, Unavailable
+from modeldrop.protocol.schema import Versioned
 
 T = TypeVar("T")
 
@@ -25,6 +27,19 @@ async def on_disk(work: Callable[[], T]) -> T:
 def write_durably(path: Path, data: bytes, draft: Path) -> None:
     draft.write_bytes(data)
     move_durably(draft, path)
+
+
+def write_copies(path: Path, document: Versioned) -> None:
+    """Neither copy is replaced until both are whole on disk, so a full disk changes nothing."""
+    data, drafts = seal(document), {copy: copy.with_suffix(".new") for copy in paths_of(path)}
+    make_folder(path.parent)
+    for draft in drafts.values():
+        draft.write_bytes(data)
+        sync(draft)
+    # The first copy is the one that counts, so it goes last.
+    for copy, draft in reversed(drafts.items()):
+        draft.replace(copy)
+    sync(path.parent)
 
 
 def move_durably(source: Path, path: Path) -> None:

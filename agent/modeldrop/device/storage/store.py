@@ -1,6 +1,5 @@
-"""The state folder. Every method blocks: call it through `durable.on_disk`.
+"""A model's files in the state folder. Every method blocks: call it through `durable.on_disk`.
 
-models/NAME/state.json       replaced whole; the one write that commits a swap
 models/NAME/files/SHA256     immutable: releases, indexes, and the files that they list
 models/NAME/partial/SHA256   a download, each piece at its own offset
 """
@@ -14,11 +13,10 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from modeldrop.device.model.state import ModelState
 from modeldrop.device.storage import durable
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import File, Piece, Release, decode_index
-from modeldrop.protocol.schema import Versioned, digest_of
+from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import check_name, is_name
 
 log = logging.getLogger(__name__)
@@ -47,44 +45,29 @@ def claim_folder(root: Path) -> Iterator[list[str]]:
         os.close(descriptor)
 
 
+class Damaged(Unavailable):
+    """A file of a stored release is missing, or no longer matches its digest."""
+
+    def __init__(self, release: str) -> None:
+        super().__init__(Code.DISK_ERROR, "a stored file is damaged")
+        self.release = release
+
+
 class Store:
     """One model's part of the folder."""
 
     def __init__(self, root: Path, model: str) -> None:
-        self._folder = root / "models" / check_name(model, "model")
-        self._state = self._folder / "state.json"
-
-    def read_state(self) -> ModelState:
-        try:
-            data = self._state.read_bytes()
-            Versioned.decode(data).check_supported()
-            state = ModelState.decode(data)
-            for stored in state.claims:
-                stored.claim()
-        except FileNotFoundError:
-            return ModelState()
-        except (OSError, Rejected) as error:
-            if isinstance(error, Rejected) and error.code == Code.UNSUPPORTED:
-                raise Rejected(error.code, f"{self._state} is from a later modeldrop") from None
-            log.error("%s is damaged, so the model waits for the broker: %s", self._state, error)
-            with contextlib.suppress(OSError):
-                self._state.replace(self._folder / "state.damaged")
-            return ModelState()
-        return state
-
-    def write_state(self, state: ModelState) -> None:
-        durable.make_folder(self._folder)
-        durable.write_durably(self._state, state.encode(), self._folder / "state.new")
+        self.model, self.folder = model, root / "models" / check_name(model, "model")
 
     def path(self, digest: str) -> Path:
-        return self._folder / "files" / digest
+        return self.folder / "files" / digest
 
     def partial(self, digest: str) -> Path:
-        return self._folder / "partial" / digest
+        return self.folder / "partial" / digest
 
     def prepare(self) -> None:
-        durable.make_folder(self._folder / "files")
-        durable.make_folder(self._folder / "partial")
+        durable.make_folder(self.folder / "files")
+        durable.make_folder(self.folder / "partial")
 
     def put(self, data: bytes) -> None:
         digest = digest_of(data)
@@ -126,16 +109,18 @@ class Store:
         return None if None in blobs else decode_index(file, filter(None, blobs))
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self._folder).free
+        return shutil.disk_usage(self.folder).free
 
     def unreachable(self, releases: Iterable[str]) -> list[Path]:
-        kept = set(releases)
-        for release in filter(None, map(self.release, list(kept))):
-            kept.update(name for file in release.files() for name in (file.sha256, *file.index))
-        return [path for path in self._folder.glob("*/*") if path.name not in kept]
+        kept: set[str] = set()
+        for digest in releases:
+            if (release := self.release(digest)) is None:
+                raise Damaged(digest)
+            kept.update([digest], *((file.sha256, *file.index) for file in release.files()))
+        return [path for path in self.folder.glob("*/*") if path.name not in kept]
 
     def collect_garbage(self, releases: Iterable[str]) -> None:
-        """Delete all that `releases` do not reach."""
+        """Delete all that `releases` do not reach. Deletes nothing if one of them is unreadable."""
         for path in self.unreachable(releases):
             path.unlink()
 

@@ -7,7 +7,8 @@ from typing import Self
 
 from modeldrop.device.model.state import Installed
 from modeldrop.device.resources import ResourceBudget
-from modeldrop.device.storage.store import Store
+from modeldrop.device.storage.durable import on_disk
+from modeldrop.device.storage.store import Damaged, Store
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.pool import Pool
 from modeldrop.protocol.release import Release, Variant
@@ -20,23 +21,31 @@ _BYTES_PER_MODEL_BYTE = 2.5  # the mapped file, the packed weights, and some act
 
 @dataclass(frozen=True)
 class StoredRelease:
-    model: str
     digest: str
     release: Release
     store: Store
     host: ResourceBudget
 
     @classmethod
-    def verified(
-        cls, model: str, installed: Installed, store: Store, host: ResourceBudget
-    ) -> Self | None:
-        """Blocks while it hashes every file. None if one is damaged."""
-        release = store.release(installed.release)
-        if release is None:
-            return None
-        variants = [v for v in release.variants if v.name in installed.variants]
-        intact = [store.is_intact(file.sha256) for file in release.files(variants)]
-        return cls(model, installed.release, release, store, host) if all(intact) else None
+    async def open(cls, installed: Installed, store: Store, host: ResourceBudget) -> Self:
+        """Raises `Damaged` unless the release is readable, and is what `installed` describes."""
+        release = await on_disk(lambda: store.release(installed.release))
+        names = {variant.name for variant in release.variants} if release else set()
+        described = installed.interface.keys() >= {"inputs", "outputs"}
+        if not (release and described and installed.variants and names >= {*installed.variants}):
+            raise Damaged(installed.release)
+        return cls(installed.release, release, store, host)
+
+    @property
+    def model(self) -> str:
+        return self.store.model
+
+    async def verify(self, variants: Iterable[str]) -> None:
+        """Raises `Damaged` unless every file that these variants read matches its digest."""
+        files = self.release.files(map(self.variant, variants))
+        digests = {self.digest, *(file.sha256 for file in files)}
+        if not all(await on_disk(lambda: list(map(self.store.is_intact, digests)))):
+            raise Damaged(self.digest)
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.release.variants if variant.name == name)
@@ -72,11 +81,17 @@ class StoredRelease:
             background=background,
         )
         try:
-            await pool.fill()
+            await self.fill(pool)
         except BaseException:
             await pool.stop()
             raise
         return pool
+
+    async def fill(self, pool: Pool) -> None:
+        """Start the workers that a pool lacks. None is started on a file that was not verified."""
+        if len(pool.workers) < pool.plan.workers:
+            await self.verify([pool.plan.variant])
+            await pool.fill()
 
     def checks(self) -> list[tuple[str, ipc.Check]]:
         """Each sample's name, and the request that checks it."""

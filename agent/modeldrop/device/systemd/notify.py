@@ -38,13 +38,12 @@ def with_credentials(config: Config) -> Config:
 
 def status_line(daemon: Daemon) -> str:
     serving, others = [], []
-    for name, controller in sorted(daemon.controllers.items()):
-        service, installed = controller.service, controller.ledger.state.serving
-        if now := service.describe():
+    for name, model in sorted(daemon.snapshots().items()):
+        if now := model.status.serving:
             serving.append(f"{name} {now.version} ({now.runtime})")
-        elif installed:
-            problem = service.problem
-            others.append(f"cannot load {name} ({problem.code})" if problem else f"loading {name}")
+        elif model.installed:
+            error = model.load_error
+            others.append(f"cannot load {name} ({error.code})" if error else f"loading {name}")
     for session in (daemon.intake.own, daemon.updates):
         if not session.link:
             others.append(f"not connected to {session.identity.endpoint}")
@@ -74,11 +73,7 @@ class Notifier:
 
     async def run(self) -> None:
         """Until cancelled."""
-        daemon = self._daemon
-        daemon.on_change = self._changed
-        for session in (daemon.intake.own, daemon.updates):
-            session.on_connect = self._and_changed(session.on_connect)
-            session.on_disconnect = self._and_changed(session.on_disconnect)
+        self._daemon.listeners.append(self._changed)
         async with asyncio.TaskGroup() as group:
             for work in (self._say_ready, self._say_stopping, self._feed):
                 group.create_task(work())
@@ -114,13 +109,6 @@ class Notifier:
                 self._notify(_more_time(_TURN_S))
             self._changed()
             await asyncio.sleep(min(self._watchdog_s / 4 or _TURN_S, _TURN_S))
-
-    def _and_changed(self, callback: Callable[[], None]) -> Callable[[], None]:
-        def both() -> None:
-            callback()
-            self._changed()
-
-        return both
 
     def _changed(self) -> None:
         # A download reports each piece.

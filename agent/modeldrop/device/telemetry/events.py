@@ -24,7 +24,7 @@ _MAX_DETAIL_CHARS = 2000
 
 
 class RetainedPublisher:
-    """A retained topic that follows a value. One message is in flight, and the newest is next."""
+    """A retained topic that follows a value, with at most one message in flight."""
 
     def __init__(
         self,

@@ -7,14 +7,14 @@ listens, and the will of the status topic may be on another broker.
 import asyncio
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from modeldrop import __version__
 from modeldrop.config.settings import Config, Endpoint, Stream
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_source import client_id
-from modeldrop.device.model.controller import ModelController
+from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.homeassistant import AVAILABILITY, DiscoveryTopics, slug
 from modeldrop.protocol.status import ModelHealth
@@ -41,9 +41,9 @@ class _Sensor(NamedTuple):
 
 class HomeAssistant:
     def __init__(
-        self, config: Config, device: str, controllers: Mapping[str, ModelController]
+        self, config: Config, device: str, snapshots: Callable[[], Mapping[str, ModelSnapshot]]
     ) -> None:
-        self._config, self._device, self._keepers = config, device, controllers
+        self._config, self._device, self._snapshots = config, device, snapshots
         self._topics = DiscoveryTopics(Topics(config.prefix), config.home_assistant_prefix, device)
         self._availability = self._topics.state(AVAILABILITY)
         identity = ClientOptions(
@@ -65,7 +65,7 @@ class HomeAssistant:
         connecting = asyncio.create_task(self._session.run())
         try:
             while True:
-                self._observe()
+                self._refresh()
                 if self._session.link and not self._session.congested:
                     self._publish()
                 await asyncio.sleep(_TICK_S)
@@ -75,20 +75,14 @@ class HomeAssistant:
                 self._session.link.close("the daemon stops")  # with no goodbye, so the will fires
             await asyncio.wait([connecting])
 
-    def _observe(self) -> None:
+    def _refresh(self) -> None:
         if time.monotonic() >= self._health_due:
             self._health_due = time.monotonic() + self._config.health_interval_s
             self._health.clear()
-            # The will of our last connection can fire after the new one has spoken.
+            # The will of our last connection can be published after our new `online`.
             self._published.pop(self._availability, None)
-        for model, controller in self._keepers.items():
-            route = controller.service.route
-            if model not in self._health:
-                self._health[model] = route.health()
-            if self._answered not in route.observers:
-                route.observers.append(self._answered)
 
-    def _answered(self, job: Job, reply: Reply) -> None:
+    def observe(self, job: Job, reply: Reply) -> None:
         if source := job.info.source:
             key = (job.model, source)
             if key in self._latest or len(self._latest) < _MAX_SOURCES:
@@ -99,10 +93,10 @@ class HomeAssistant:
             self._announced.add(message.topic.split("/")[-2])
 
     def _sensors(self) -> Iterator[_Sensor]:
-        for model, controller in self._keepers.items():
-            if serving := controller.ledger.state.serving:
-                health, name = self._health[model], slug(model)
-                version = {"value": serving.attempt().version}
+        for model, now in self._snapshots().items():
+            if now.installed:
+                health, name = self._health.setdefault(model, now.health), slug(model)
+                version = {"value": now.installed.version}
                 yield _Sensor(f"{name}-version", f"{model} version", version, _DIAGNOSTIC)
                 for rank, ms in (("p50", health.p50_ms), ("p99", health.p99_ms)):
                     title = f"{model} latency {rank}"

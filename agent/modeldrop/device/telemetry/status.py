@@ -11,7 +11,7 @@ from typing import Any
 
 from modeldrop import __version__
 from modeldrop.device.jobs.mqtt_source import MqttJobSource
-from modeldrop.device.model.controller import ModelController
+from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.telemetry import sensors
 from modeldrop.device.telemetry.events import RetainedPublisher
@@ -25,7 +25,7 @@ from modeldrop.transport.mqtt.session import Session
 
 log = logging.getLogger(__name__)
 
-_TWIN_MEMORY_S = 300.0
+_DUPLICATE_SHOWN_S = 300.0
 
 
 class Presence:
@@ -35,11 +35,13 @@ class Presence:
         state_dir: Path,
         session: Session,
         intake: MqttJobSource,
-        controllers: Mapping[str, ModelController],
+        snapshots: Callable[[], Mapping[str, ModelSnapshot]],
         keys: Callable[[], TrustedKeys],
     ) -> None:
         self._host, self._state_dir, self._session, self._intake = host, state_dir, session, intake
-        self._keepers, self._keys = controllers, keys
+        self._snapshots, self._keys = snapshots, keys
+        self.problems: list[Problem] = []
+        """Those that were found at the start, and belong to no model."""
         topics = Topics(host.config.prefix)
         self.topic = topics.status(host.device)
         self.status = RetainedPublisher(session, self.topic, lambda: self._status(self._state))
@@ -56,10 +58,10 @@ class Presence:
             time.monotonic(),
         )
         self._readings: dict[str, Any] = sensors.readings(state_dir)
-        self.turned = time.monotonic()
-        """When `run` last came round."""
+        self.last_check = time.monotonic()
+        """When the board's readings were last taken."""
         self._heard_ourselves = False
-        self._strangers: list[float] = []
+        self._overwritten_at: list[float] = []
 
     def will(self) -> tuple[str, bytes]:
         return self.topic, self._status("offline").encode()
@@ -76,7 +78,7 @@ class Presence:
                 self.status.changed()
             self._set_retry()
             self.health.changed(again=True)
-            self.turned = time.monotonic()
+            self.last_check = time.monotonic()
 
     async def say_stopped(self) -> None:
         self._state = "stopped"
@@ -85,31 +87,39 @@ class Presence:
             await self._session.flushed()
 
     def status_arrived(self, payload: bytes) -> None:
-        """A twin evicts us and writes our status. Once could be a broker that lost its memory."""
+        """Another device with our id overwrites our status.
+
+        It is reported from the second time, since a broker's restart can cause one.
+        """
         with contextlib.suppress(Rejected):
             status = Status.decode(payload)
             if status.instance == self._instance:
                 self._heard_ourselves = True
-                # The will of our last connection can fire after the new one has spoken.
+                # The will of our last connection can be published after our new status.
                 if status.state == "offline":
                     self.status.changed(again=True)
             elif self._heard_ourselves:
-                self._strangers = [*self._strangers[-1:], time.monotonic()]
-                if self._has_twin():
-                    log.error("%s", self._twin().detail, extra={"code": Code.DUPLICATE_ID})
+                self._overwritten_at = [*self._overwritten_at[-1:], time.monotonic()]
+                if self._has_duplicate():
+                    log.error("%s", self._duplicate().detail, extra={"code": Code.DUPLICATE_ID})
                     self._set_retry()
                     self.health.changed()
 
-    def _has_twin(self) -> bool:
-        return len(self._strangers) > 1 and time.monotonic() - self._strangers[0] < _TWIN_MEMORY_S
+    def _has_duplicate(self) -> bool:
+        return (
+            len(self._overwritten_at) > 1
+            and time.monotonic() - self._overwritten_at[0] < _DUPLICATE_SHOWN_S
+        )
 
-    def _twin(self) -> Problem:
+    def _duplicate(self) -> Problem:
         detail = f"another device is also named {self._host.device}: give each its own id"
         return Problem(code=Code.DUPLICATE_ID, detail=detail)
 
     def _set_retry(self) -> None:
         for session in (self._session, *self._intake.sessions):
-            session.min_retry_s = 2.0 * self._host.config.keepalive_s if self._has_twin() else 0.0
+            session.min_retry_s = (
+                2.0 * self._host.config.keepalive_s if self._has_duplicate() else 0.0
+            )
 
     def _status(self, state: str) -> Status:
         machine = self._host.machine
@@ -130,33 +140,17 @@ class Presence:
         )
 
     def _health(self) -> Health:
-        problems = [self._twin()] if self._has_twin() else []
-        errors = [
-            self._intake.probe_failure(),
-            *(session.error for session in self._intake.sessions),
-        ]
-        for controller in self._keepers.values():
-            errors += [controller.service.problem, controller.ledger.unsaved]
-        problems += [Problem(code=e.code, detail=e.message) for e in errors if e]
-        problems += [
-            Problem(
-                code=Code.BROKER_REFUSED, detail=f"the broker denies a subscription to {denied}"
-            )
-            for session in (self._session, *self._intake.sessions)
-            for denied in sorted(session.denied)
-        ]
+        snapshots = self._snapshots()
+        problems = [self._duplicate()] if self._has_duplicate() else []
+        errors = [*self._intake.problems(), *self._session.problems()]
+        problems += dict.fromkeys(Problem(code=e.code, detail=e.message) for e in errors)
+        problems += [*self.problems, *(p for model in snapshots.values() for p in model.problems)]
         return Health(
             time=wall_time(),
             interval_s=self._host.config.health_interval_s,
             ready=self._intake.is_ready(),
             uptime_s=round(time.monotonic() - self._started, 1),
             problems=tuple(problems),
-            models={
-                name: controller.service.route.health().model_copy(
-                    update={"on_probation": bool(serving.trial)}
-                )
-                for name, controller in self._keepers.items()
-                if (serving := controller.ledger.state.serving)
-            },
+            models={name: model.health for name, model in snapshots.items() if model.installed},
             **self._readings,
         )

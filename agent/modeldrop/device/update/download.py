@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from modeldrop.device.storage import durable
 from modeldrop.device.storage.durable import on_disk
@@ -15,22 +16,38 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.release import MAX_BLOB_BYTES, File, Piece, Release, decode_index
 from modeldrop.protocol.schema import digest_of
 from modeldrop.transport.blobs import Blobs
-from modeldrop.transport.mirror import Mirror
 
 _SYNC_BYTES = 4 << 20
 """A power cut loses no more of a download than this."""
 
 
+class BlobSource(Protocol):
+    """What it gives has been checked against its digest."""
+
+    async def read(self, digest: str) -> bytes: ...
+    def pull(self, file: str, pieces: Sequence[Piece]) -> AsyncGenerator[tuple[str, bytes]]: ...
+
+
+class BrokerSource:
+    def __init__(self, blobs: Blobs, model: str) -> None:
+        self._blobs, self._model = blobs, model
+
+    async def read(self, digest: str) -> bytes:
+        return (await self._blobs.read(self._model, [digest]))[digest]
+
+    def pull(self, file: str, pieces: Sequence[Piece]) -> AsyncGenerator[tuple[str, bytes]]:
+        return self._blobs.pull(self._model, [piece.sha256 for piece in pieces])
+
+
 class Download:
     def __init__(
         self,
-        model: str,
         store: Store,
-        source: Blobs | Mirror,
+        source: BlobSource,
         bytes_per_s: int | None,
         on_progress: Callable[[int, int], None],
     ) -> None:
-        self._model, self._store, self._source = model, store, source
+        self._store, self._source = store, source
         self._bytes_per_s, self._on_progress = bytes_per_s, on_progress
         self._done = self._total = 0
         self._not_before = time.monotonic()
@@ -70,10 +87,7 @@ class Download:
         for digest in digests:
             data = await on_disk(functools.partial(self._store.get, digest))
             if data is None:
-                if isinstance(self._source, Mirror):
-                    data = await self._source.read(digest)
-                else:
-                    data = (await self._source.read(self._model, [digest]))[digest]
+                data = await self._source.read(digest)
                 await on_disk(functools.partial(self._store.put, data))
             found.append(data)
         return found
@@ -108,7 +122,8 @@ class Download:
         places: dict[str, list[Piece]] = {}
         for piece in missing:
             places.setdefault(piece.sha256, []).append(piece)
-        async with contextlib.aclosing(self._pull(file, places)) as blobs:
+        distinct = [same[0] for same in places.values()]
+        async with contextlib.aclosing(self._source.pull(file.sha256, distinct)) as blobs:
             async for digest, data in blobs:
                 await on_disk(functools.partial(_write, partial, data, places[digest]))
                 self._advance(len(data) * len(places[digest]))
@@ -120,13 +135,6 @@ class Download:
                     self._not_before = max(self._not_before, now - 1)
                     self._not_before += len(data) / self._bytes_per_s
                     await asyncio.sleep(self._not_before - now)
-
-    def _pull(
-        self, file: File, places: dict[str, list[Piece]]
-    ) -> AsyncGenerator[tuple[str, bytes]]:
-        if isinstance(self._source, Mirror):
-            return self._source.pull(file.sha256, [same[0] for same in places.values()])
-        return self._source.pull(self._model, places)
 
     def _advance(self, size: int) -> None:
         self._done += size

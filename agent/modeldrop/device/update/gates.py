@@ -7,14 +7,11 @@ from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.allocation import Plan
 from modeldrop.pool.pool import Pool
 from modeldrop.protocol.deployment import Gates
-from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable, blames_release
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.release import Platform, Release, Variant
-from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Kind
-
-_OF_THE_MOMENT = (Code.RUNTIME_MISSING, Code.MODEL_UNAVAILABLE)
 
 
 class Shortlist(NamedTuple):
@@ -32,8 +29,8 @@ def shortlist(release: Release, platform: Platform, native_code: bool) -> Shortl
     return Shortlist(kept, {name: str(error) for name, error in dropped.items()})
 
 
-async def accept(bundle: StoredRelease, variants: Shortlist) -> tuple[Shortlist, Pool]:
-    """Run the samples on each variant, one at a time. The pool is that of the best placed."""
+async def accept(stored: StoredRelease, variants: Shortlist) -> tuple[Shortlist, Pool]:
+    """Run the samples on each variant, one at a time. The pool is the first one's that passed."""
     errors: dict[str, ModeldropError] = {}
     interfaces: dict[str, Mapping[str, Any]] = {}
     pool = None
@@ -42,9 +39,12 @@ async def accept(bundle: StoredRelease, variants: Shortlist) -> tuple[Shortlist,
         if pool:
             await pool.stop()
         try:
-            pool = await start_checked(bundle, Plan(name))
+            pool = await start_checked(stored, Plan(name))
             interfaces = {name: pool.loaded, **interfaces}
         except ModeldropError as error:
+            # It is not dropped for good over a fault of the disk.
+            if error.code == Code.DISK_ERROR:
+                raise
             pool, errors = None, {name: error, **errors}
     if not interfaces:
         raise _summary(errors)
@@ -54,23 +54,23 @@ async def accept(bundle: StoredRelease, variants: Shortlist) -> tuple[Shortlist,
         if change := interface_change(interfaces[first], interface):
             dropped[name] = f"clients would notice it: {change}"
     passed = Shortlist(tuple(name for name in interfaces if name not in dropped), dropped)
-    return passed, pool or await start_checked(bundle, Plan(first))
+    return passed, pool or await start_checked(stored, Plan(first))
 
 
-async def start_checked(bundle: StoredRelease, plan: Plan) -> Pool:
+async def start_checked(stored: StoredRelease, plan: Plan) -> Pool:
     doing, pool = "loading it", None
-    timeout_s = bundle.host.config.for_model(bundle.model).job_timeout_s
+    timeout_s = stored.host.config.for_model(stored.model).job_timeout_s
     try:
-        pool = await bundle.start(plan)
-        for name, check in bundle.checks():
+        pool = await stored.start(plan)
+        for name, check in stored.checks():
             doing = f"sample {name}"
             await pool.workers[0].call(
-                Kind.CHECK, check, timeout_s=timeout_s or bundle.host.config.limits.job_timeout_s
+                Kind.CHECK, check, timeout_s=timeout_s or stored.host.config.limits.job_timeout_s
             )
     except BaseException as error:
         if pool:
             await pool.stop()
-        if not isinstance(error, ModeldropError) or error.code in _OF_THE_MOMENT:
+        if not isinstance(error, ModeldropError) or not blames_release(error.code):
             raise
         if pool is None and isinstance(error, Rejected):
             raise
@@ -79,21 +79,15 @@ async def start_checked(bundle: StoredRelease, plan: Plan) -> Pool:
     return pool
 
 
-def check_interface(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    if change := interface_change(old, new):
-        raise Rejected(
-            Code.INTERFACE_CHANGED,
-            f"{change}, which breaks clients: push with --allow-interface-change if it is meant",
-        )
-
-
-async def check_budgets(bundle: StoredRelease, pool: Pool, gates: Gates) -> None:
+async def check_budgets(stored: StoredRelease, pool: Pool, gates: Gates) -> None:
     if gates.max_latency_ms:
-        request = ipc.Time(seconds=0.2, runs=5, sample=bundle.timing_sample())
-        timeout_s = bundle.host.config.limits.load_timeout_s
+        request = ipc.Time(seconds=0.2, runs=5, sample=stored.timing_sample())
+        timeout_s = stored.host.config.limits.load_timeout_s
         try:
             reply = await pool.workers[0].call(Kind.TIME, request, timeout_s=timeout_s)
         except ModeldropError as error:
+            if not blames_release(error.code):
+                raise
             raise Rejected(Code.OVER_BUDGET, f"timing it: {error}") from None
         # The fastest run: live jobs can only have slowed the others, through no fault of its own.
         latency_ms = 1000 * min(end - start for start, end in reply.meta["spans"])
@@ -111,22 +105,21 @@ async def check_budgets(bundle: StoredRelease, pool: Pool, gates: Gates) -> None
 
 
 def _obstacle(variant: Variant, platform: Platform, native_code: bool) -> ModeldropError | None:
-    runtime = RUNTIMES.get(variant.runtime)
-    if runtime and runtime.native_code and not native_code:
+    if variant.is_native_code and not native_code:
         return Rejected(Code.NOT_PERMITTED, "it is native code, which its key may not deploy here")
     why = variant.obstacle(platform)
     if why is None:
         return None
-    cured = platform.model_copy(
+    with_runtime = platform.model_copy(
         update={"runtimes": {variant.runtime: variant.needs.runtime_version or ""}}
     )
-    if variant.obstacle(cured):
+    if variant.obstacle(with_runtime):
         return Rejected(Code.UNSUPPORTED, why)
     return Unavailable(Code.RUNTIME_MISSING, why)
 
 
 def _summary(errors: Mapping[str, ModeldropError]) -> ModeldropError:
-    """One error for a release none of whose variants will do. If any may later, it may."""
+    """One error for a release none of whose variants will do. It is transient if any one is."""
     first = next(iter(errors.values()))
     lead = next((error for error in errors.values() if isinstance(error, Unavailable)), first)
     if len(errors) == 1:

@@ -1,172 +1,210 @@
-"""Watching a release after its swap. A job that it fails and the previous one answers ends it."""
+"""Watching a release after its swap: reporting its faults and its progress to the policy."""
 
 import asyncio
 import contextlib
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
 
-from modeldrop.aio import wait_for
+from modeldrop.aio import uninterrupted, wait_for
 from modeldrop.device.jobs.job import Job
-from modeldrop.device.model.state import Installed, ProbationLeft
-from modeldrop.device.storage.durable import on_disk
+from modeldrop.device.model import events as ev
+from modeldrop.device.model.events import Previous
+from modeldrop.device.model.state import Installed
+from modeldrop.device.model.supervisor import Handover, WorkerSupervisor, failed_check
+from modeldrop.device.model.tuning import CandidateVariants
+from modeldrop.device.storage.store import Damaged
 from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.allocation import Plan
-from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Reply
-from modeldrop.protocol.errors import Code, ModeldropError
-from modeldrop.protocol.phases import Trigger
+from modeldrop.protocol.errors import FAULTS, Code, ModeldropError
 from modeldrop.worker.ipc import Failure, Kind
 
-if TYPE_CHECKING:
-    from modeldrop.device.model.supervisor import WorkerSupervisor
-
-_MAX_IDLE_DEATHS = 3
-_MAX_SUSPECTS = 16
-_FIRST_CHECKPOINT_S = 10.0
-_SAMPLE_RETRY_S = 5.0
+_MAX_FAILED_JOBS = 16
+_CHECKPOINT_S = 10.0
+_POLL_S = 0.1
+_RETRY_S = 1.0
 
 
 class Probation:
+    """Holds the jobs that the release fails, and the workers of the release that is asked."""
+
     def __init__(
-        self, service: "WorkerSupervisor", installed: Installed, bundle: StoredRelease
+        self,
+        supervisor: WorkerSupervisor,
+        serving: Callable[[], Installed],
+        has_fallback: Callable[[], bool],
+        report: ev.Report,
     ) -> None:
-        assert installed.trial
-        self._service, self._route, self._ledger = service, service.route, service.ledger
-        self._release, self._trial, self._checks = bundle.digest, installed.trial, bundle.checks()
-        self._good = self._idle_deaths = 0
-        self._verdict: Failure | None = None
-        self._suspects: deque[tuple[Job, Failure]] = deque()
-        self._previous: Pool | None = None
+        self._supervisor, self._queue = supervisor, supervisor.queue
+        self._serving, self._has_fallback, self._report = serving, has_fallback, report
+        self._release = serving().release
+        self._failed: deque[tuple[Job, Failure]] = deque()
+        self._unheld: Failure | None = None
+        """The failure of a job that was not held, since there is no release to give it to."""
+        self._to_ask: Installed | None = None
+        self._previous: Handover | None = None
         self._news = asyncio.Event()
-        self._route.on_fault = self._suspect
-        self._route.observers.append(self._count)
+        self._since, self._jobs, self._samples_run = time.monotonic(), 0, 0
+        self._queue.on_fault = self._on_fault
+        self._queue.observers.append(self._on_answer)
 
-    def worker_died_idle(self, failure: Failure) -> None:
-        self._idle_deaths += 1
-        if self._idle_deaths >= _MAX_IDLE_DEATHS:
-            self._verdict = failure
-            self._news.set()
+    def ask(self, previous: Installed) -> None:
+        self._to_ask = previous
 
-    async def run(self) -> None:
-        try:
-            await self._watch()
-        finally:
-            self.dismiss()
-            if self._previous:
-                await self._previous.stop()
-
-    def dismiss(self) -> None:
-        if self._count in self._route.observers:
-            self._route.observers.remove(self._count)
-            self._route.on_fault, self._route.held = None, False
-        while self._suspects:
-            self._route.requeue(self._suspects.popleft()[0])
-        self._route.pump()
-
-    async def _watch(self) -> None:
-        now = time.monotonic()
-        ends, checkpoint = now + self._trial.seconds, now + _FIRST_CHECKPOINT_S
-        while True:
-            self._news.clear()
-            now = time.monotonic()
-            if self._verdict and self._has_fallback():
-                return await self._roll_back(self._verdict)
-            if self._suspects:
-                if await self._ask_previous():
-                    return None
-            elif now < min(ends, checkpoint):
-                await wait_for(self._news, min(ends, checkpoint) - now)
-            elif now < ends:
-                # Time served survives a power cut, at the price of about ten writes in all.
-                await self._save(ProbationLeft(seconds=ends - now, jobs=self._trial.jobs))
-                checkpoint = now + max(_FIRST_CHECKPOINT_S, self._trial.seconds / 10)
-            elif self._good < self._trial.jobs and self._checks:
-                await self._run_sample()
-            else:
-                if (serving := self._ledger.state.serving) and serving.release == self._release:
-                    self._ledger.announce(serving.attempt().after(Trigger.PASSED))
-                return await self._save(None)
-
-    def _has_fallback(self) -> bool:
-        installed = self._ledger.state.installed
-        return len(installed) > 1 and installed[0].release == self._release
-
-    def _count(self, job: Job, reply: Reply) -> None:
-        self._good += 1
-
-    def _suspect(self, job: Job, failure: Failure) -> bool:
-        if not self._has_fallback():
-            return False
-        self._suspects.append((job, failure))
-        self._route.held = len(self._suspects) >= _MAX_SUSPECTS
-        self._news.set()
-        return True
-
-    async def _run_sample(self) -> None:
-        pool = self._route.pool
-        worker = pool.pick(pool.depth + 1) if pool and pool.release == self._release else None
-        if worker is None:
-            return await wait_for(self._news, 0.1)
-        name, check = self._checks[self._good % len(self._checks)]
-        try:
-            await worker.call(Kind.CHECK, check, timeout_s=self._route.timeout_s)
-            self._good += 1
-        except ModeldropError as error:
-            # The worker may have died of a live job ahead of the sample, which is judged apart.
-            if error.code == Code.WORKER_CRASHED and not self._suspects:
-                self.worker_died_idle(Failure(error.code, error.message))
-            elif error.code != Code.WORKER_CRASHED:
-                self._verdict = Failure(error.code, f"sample {name}: {error}")
-            if not self._has_fallback():
-                await wait_for(self._news, _SAMPLE_RETRY_S)
+    def take(self, release: str) -> Handover | None:
+        previous = self._previous
+        if previous and previous.pool.release == release:
+            self._previous = None
+            return previous
         return None
 
-    async def _ask_previous(self) -> bool:
-        """Give the oldest failed job to the previous release. True if that ended the probation."""
-        job, failure = self._suspects[0]
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                worker = (await self._start_previous(stack)).workers[0]
-                timeout_s = self._route.timeout_s
-                info = job.info._replace(deadline=None)
-                reply = await worker.call(Kind.JOB, info, job.payload, timeout_s=timeout_s)
-            except ModeldropError:
-                self._route.fail(*self._suspects.popleft())
-                self._route.held = len(self._suspects) >= _MAX_SUSPECTS
-                self._route.pump()
-                return False
-            self._route.answer(self._suspects.popleft()[0], reply)
-            await self._roll_back(failure)
-            return True
+    def dismiss(self) -> None:
+        """Jobs that have not been judged go to whichever release serves now."""
+        self._queue.observers.remove(self._on_answer)
+        self._queue.on_fault, self._queue.held = None, False
+        while self._failed:
+            self._queue.requeue(self._failed.popleft()[0])
+        self._queue.pump()
 
-    async def _start_previous(self, stack: contextlib.AsyncExitStack) -> Pool:
-        service, installed = self._service, self._ledger.state.installed[1:2]
-        if self._previous and self._previous.pick(1):
-            return self._previous
+    async def run(self) -> None:
+        """Until cancelled."""
+        checkpoint_s = _CHECKPOINT_S
+        try:
+            while left := self._serving().trial:
+                self._news.clear()
+                left_s = left.seconds - left.clean_s
+                wait_s = self._since + min(left_s, checkpoint_s) - time.monotonic()
+                if self._failed or self._unheld:
+                    await self._report_fault()
+                elif wait_s > 0:
+                    await wait_for(self._news, wait_s)
+                elif left_s <= 0 and left.failure and not self._jobs:
+                    await wait_for(self._news, _RETRY_S)
+                else:
+                    lacks_jobs = left.good_jobs + self._jobs < left.jobs
+                    await self._tick(lacks_jobs and left_s <= 0 and not left.failure)
+                    # Time served survives a power cut, at the price of about ten writes in all.
+                    checkpoint_s = max(_CHECKPOINT_S, left.period_s / 10)
+        finally:
+            await uninterrupted(self._stop_previous())
+
+    def _on_answer(self, job: Job, reply: Reply) -> None:
+        self._jobs += 1
+
+    def _on_fault(self, job: Job, failure: Failure) -> bool:
+        self._news.set()
+        if not self._has_fallback():
+            self._unheld = failure
+            return False
+        self._failed.append((job, failure))
+        self._queue.held = len(self._failed) >= _MAX_FAILED_JOBS
+        return True
+
+    async def _tick(self, run_sample: bool) -> None:
+        pool, now = self._queue.pool, time.monotonic()
+        if not (pool and pool.workers):
+            return await wait_for(self._news, _POLL_S)
+        # A job that hangs is a fault of this period, although its timeout comes later.
+        await pool.settled()
+        samples = await self._run_sample() if run_sample else 0
+        if not (self._failed or self._unheld):
+            tick = ev.ProbationTick(self._release, now - self._since, self._jobs, samples)
+            self._since, self._jobs = now, 0
+            await self._report(tick)
+        return None
+
+    async def _run_sample(self) -> int:
+        """An idle device finishes on the samples. Gives the number that passed."""
+        pool, variants = self._queue.pool, self._supervisor.variants
+        worker = pool.pick(pool.depth + 1) if pool else None
+        if not (worker and variants):
+            await wait_for(self._news, _POLL_S)
+            return 0
+        if not (checks := variants.release.checks()):
+            return 1
+        name, check = checks[self._samples_run % len(checks)]
+        self._samples_run += 1
+        try:
+            await worker.call(Kind.CHECK, check, timeout_s=self._queue.timeout_s)
+            return 1
+        except ModeldropError as error:
+            await self._check_files()
+            if error.code != Code.WORKER_CRASHED:
+                await self._report(
+                    ev.CheckFailed(self._release, error.code, f"sample {name}: {error}")
+                )
+            # The worker may have died of a live job ahead of the sample, which is judged apart.
+            elif not (self._failed or self._unheld):
+                await self._report(ev.WorkerDied(self._release, error.code, error.message))
+        await wait_for(self._news, _RETRY_S)
+        return 0
+
+    async def _report_fault(self) -> None:
+        """Report the oldest fault, and give its job to the release that the policy names."""
+        held = not self._unheld
+        failure, self._unheld = self._unheld or self._failed[0][1], None
+        if held:
+            await self._check_files()
+        failed = partial(ev.JobFailed, self._release, failure.code, failure.error)
+        await self._report(failed())
+        while previous := self._to_ask:
+            self._to_ask, outcome = None, Previous.CANNOT_JUDGE
+            try:
+                if held:
+                    outcome, held = await self._ask_previous(previous), False
+            except ModeldropError as error:
+                # If this drops that release, the policy names the next one, if there is any.
+                await self._report(failed_check(previous.release, error))
+            await self._report(failed(previous.release, outcome))
+        if held:
+            self._queue.fail(*self._failed.popleft())
+        self._queue.held = len(self._failed) >= _MAX_FAILED_JOBS
+        self._queue.pump()
+        if (left := self._serving().trial) and left.failure:
+            self._since, self._jobs = time.monotonic(), 0
+
+    async def _ask_previous(self, previous: Installed) -> Previous:
+        """Give the oldest failed job its answer or error. Raises if `previous` does not load."""
+        job, timeout_s = self._failed[0][0], self._queue.timeout_s
+        async with contextlib.AsyncExitStack() as stack:
+            worker = (await self._start_previous(previous, stack)).pool.workers[0]
+            # The time that the failed run took is not the previous release's doing.
+            info = job.info._replace(received=time.monotonic(), deadline=None)
+            try:
+                reply = await worker.call(Kind.JOB, info, job.payload, timeout_s=timeout_s)
+            except ModeldropError as error:
+                self._queue.fail(*self._failed.popleft())
+                return Previous.FAILED if error.code in FAULTS else Previous.CANNOT_JUDGE
+            self._queue.answer(self._failed.popleft()[0], reply)
+            return Previous.ANSWERED
+
+    async def _start_previous(
+        self, previous: Installed, stack: contextlib.AsyncExitStack
+    ) -> Handover:
+        supervisor, running = self._supervisor, self._previous
+        if running and running.pool.release == previous.release and running.pool.pick(1):
+            return running
         await self._stop_previous()
-        bundle, store = None, self._ledger.store
-        if installed:
-            bundle = await on_disk(
-                lambda: StoredRelease.verified(service.model, installed[0], store, service.host)
-            )
-        if not bundle:
-            raise ModeldropError(Code.MODEL_UNAVAILABLE, "there is no previous release to ask")
-        variants = installed[0].variants
-        if not service.host.copies_that_fit(service.copy_bytes(bundle, variants)):
-            await stack.enter_async_context(service.unloaded())
+        release = await StoredRelease.open(previous, supervisor.store, supervisor.host)
+        variants = CandidateVariants.of(release, previous)
+        if not supervisor.has_room_for(release, previous.variants):
+            await stack.enter_async_context(supervisor.unloaded())
             stack.push_async_callback(self._stop_previous)
-        self._previous = await bundle.start(Plan(variants[0]))
+        plan = Plan((variants.runnable() or variants.accepted)[0])
+        self._previous = Handover(await release.start(plan), variants)
         return self._previous
 
     async def _stop_previous(self) -> None:
         previous, self._previous = self._previous, None
         if previous:
-            await previous.stop()
+            await previous.pool.stop()
 
-    async def _roll_back(self, failure: Failure) -> None:
-        previous, self._previous = self._previous, None
-        await self._service.roll_back(self._release, failure.code, failure.error, previous)
-
-    async def _save(self, trial: ProbationLeft | None) -> None:
-        await self._ledger.record(lambda state: state.with_changed(self._release, trial=trial))
+    async def _check_files(self) -> None:
+        """A release is not blamed for what a damaged file made it do."""
+        if variants := self._supervisor.variants:
+            try:
+                await variants.release.verify(variants.accepted)
+            except Damaged:
+                await self._report(ev.FileDamaged(self._release))

@@ -15,9 +15,9 @@ from modeldrop.worker.ipc import Kind
 
 
 async def shadow(
-    bundle: StoredRelease,
+    release: StoredRelease,
     variant: str,
-    route: JobQueue,
+    queue: JobQueue,
     gate: Shadow,
     on_progress: Callable[[int, int], None],
 ) -> None:
@@ -34,10 +34,10 @@ async def shadow(
                 offered.put_nowait((job, reply))
 
     # One thread at the lowest priority, so that it delays no live job.
-    pool = await bundle.start(Plan(variant), background=True)
-    worker, timeout_s = pool.workers[0], bundle.host.config.limits.load_timeout_s
+    pool = await release.start(Plan(variant), background=True)
+    worker, timeout_s = pool.workers[0], release.host.config.limits.load_timeout_s
     compared = disagreed = 0
-    route.observers.append(offer)
+    queue.observers.append(offer)
     try:
         while compared < gate.jobs:
             on_progress(compared, gate.jobs)
@@ -64,5 +64,5 @@ async def shadow(
                     f"jobs, and {gate.agreement:.0%} of {gate.jobs} must agree",
                 )
     finally:
-        route.observers.remove(offer)
+        queue.observers.remove(offer)
         await pool.stop()

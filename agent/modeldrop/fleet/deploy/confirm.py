@@ -13,9 +13,10 @@ from modeldrop.fleet.broker.view import Device, View
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
-from modeldrop.protocol.phases import REFUSED, Phase
+from modeldrop.protocol.phases import REFUSED, SERVING, Phase
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Event, ModelStatus, Progress
+from modeldrop.protocol.topics import narrowness
 
 Until = Literal["serving", "active"]
 Repair = Callable[[], Awaitable[None]]
@@ -129,7 +130,12 @@ def device_outcome(
             return DeviceOutcome(name, DeviceState.FAILED, None, Code.UNTRUSTED_KEY, why)
         return DeviceOutcome(name, pending)
     if deployment.action == WITHDRAW:
-        return DeviceOutcome(name, DeviceState.DONE, update.phase if update else None)
+        # The device goes on to the claim that this uncovers, unless a narrower one holds it.
+        if update is None or narrowness(update.target) > narrowness(deployment.target):
+            return DeviceOutcome(name, DeviceState.DONE, update.phase if update else None)
+        settled = DeviceState.DONE if update.phase in (*SERVING, Phase.REMOVED) else pending
+        state = DeviceState.FAILED if update.phase in REFUSED else settled
+        return DeviceOutcome(name, state, update.phase, update.code, update.detail)
     if update is None:
         return DeviceOutcome(name, pending)
     same_release = update.release == deployment.release

@@ -1,0 +1,129 @@
+"""Comparing the desired release of a model with what is installed. No I/O."""
+
+from dataclasses import dataclass
+
+from modeldrop.device.model.state import Attempt, Installed, ModelState
+from modeldrop.protocol.deployment import REMOVE, Claim, ReleaseRef, winner
+from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.phases import Phase, Trigger
+from modeldrop.protocol.signing import TrustedKeys
+from modeldrop.protocol.topics import narrowness
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Who may deploy one model on this device at present, and by which targets."""
+
+    model: str
+    keys: TrustedKeys
+    targets: tuple[str, ...]
+
+    def permits(self, key_id: str, native_code: bool = False) -> bool:
+        key = self.keys.get(key_id)
+        return bool(key and key.may_deploy(self.model) and (key.native_code or not native_code))
+
+    def permits_release(self, installed: Installed) -> bool:
+        return self.permits(installed.key_id, installed.native_code)
+
+    def claims(self, state: ModelState) -> list[Claim]:
+        return [claim for claim in state.verified_claims() if self.permits(claim.key_id)]
+
+    def winner(self, state: ModelState) -> Claim | None:
+        return winner(self.claims(state), self.targets)
+
+    def fallback(self, state: ModelState) -> Installed | None:
+        """The release to go back to: the last proved one or, failing that, the last one."""
+        trusted = filter(self.permits_release, state.installed[1:])
+        return min(trusted, key=lambda installed: installed.trial is not None, default=None)
+
+
+@dataclass(frozen=True)
+class Install:
+    claim: Claim
+    wanted: ReleaseRef
+
+    def attempt(self) -> Attempt:
+        deployment = self.claim.deployment
+        return Attempt(
+            sequence=deployment.sequence,
+            target=deployment.target,
+            release=self.wanted.release,
+            version=self.wanted.version,
+        )
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """The wanted release serves already, under another deployment."""
+
+    claim: Claim
+
+
+@dataclass(frozen=True)
+class Remove:
+    pass
+
+
+def next_step(
+    state: ModelState, claim: Claim | None, *, serving_is_trusted: bool = True
+) -> Install | Relabel | Remove | None:
+    if claim is None or _unsupported(claim):
+        return None
+    deployment, serving = claim.deployment, state.serving
+    if deployment.action == REMOVE:
+        # Revoking a key may uncover an older removal, and a revocation stops nothing.
+        uncovered = serving and not serving_is_trusted and serving.sequence > deployment.sequence
+        return Remove() if serving and not uncovered else None
+    label = (deployment.target, deployment.sequence, claim.key_id)
+    if serving and serving.release == deployment.release:
+        unchanged = (serving.target, serving.sequence, serving.key_id) == label
+        return None if unchanged else Relabel(claim)
+    # Only a device that serves nothing goes on to the history.
+    for wanted in deployment.releases()[: 1 if serving else None]:
+        if not state.refusal(deployment.sequence, wanted.release):
+            return Install(claim, wanted)
+    return None
+
+
+def must_keep_interface(state: ModelState, claim: Claim) -> bool:
+    """Whether the claim's release must have the inputs and outputs of the one that serves."""
+    deployment, serving = claim.deployment, state.serving
+    if serving is None or deployment.gates.interface_since > serving.sequence:
+        return False
+    if deployment.target == serving.target or (
+        narrowness(deployment.target) > narrowness(serving.target)
+    ):
+        return True
+    # The device returns from a pin or a canary. If either side was ever allowed a change, the two
+    # may rightly differ, and their sequences do not say which of them has the later interface.
+    sides = (c.deployment for c in state.verified_claims())
+    targets = (deployment.target, serving.target)
+    return not any(side.gates.interface_since for side in sides if side.target in targets)
+
+
+def standing(state: ModelState, claim: Claim) -> Attempt | None:
+    """How far the claim's own release has got; None while that is about to change."""
+    deployment, serving = claim.deployment, state.serving
+    fresh = Attempt(
+        sequence=deployment.sequence,
+        target=deployment.target,
+        release=deployment.release,
+        version=deployment.version,
+    )
+    if error := _unsupported(claim):
+        return fresh.after(Trigger.FAILED, error.code, error.message)
+    if deployment.action == REMOVE:
+        return None if serving else fresh.replace(phase=Phase.REMOVED)
+    if serving and serving.release == deployment.release:
+        return fresh.replace(phase=serving.attempt().phase)
+    running = state.candidate.attempt if state.candidate else None
+    known = state.refusal(*fresh.key) or (running if running and running.key == fresh.key else None)
+    return known.replace(target=deployment.target) if known else fresh
+
+
+def _unsupported(claim: Claim) -> Rejected | None:
+    try:
+        claim.deployment.check_supported()
+    except Rejected as error:
+        return error
+    return None

@@ -1,0 +1,72 @@
+"""All that health, systemd and Home Assistant may know of a model."""
+
+from dataclasses import dataclass
+
+from modeldrop.device.model import desired
+from modeldrop.device.model.desired import Trust
+from modeldrop.device.model.state import Installed, ModelState
+from modeldrop.protocol import status
+from modeldrop.protocol.deployment import newest_by_target
+from modeldrop.protocol.errors import Code
+from modeldrop.protocol.phases import SERVING
+from modeldrop.protocol.status import ModelHealth, ModelStatus, Problem, Progress, Serving
+
+
+@dataclass(frozen=True)
+class ModelSnapshot:
+    status: ModelStatus
+    installed: Installed | None
+    """The release that should serve. `status.serving` is the one whose workers run."""
+    health: ModelHealth
+    problems: tuple[Problem, ...]
+    load_error: Problem | None
+    takes_jobs: bool
+    """Whether a job would be run, now or after a short hold."""
+    answer_due_s: float | None
+    """The timeout of a job, while there are jobs and workers that could run them."""
+
+
+def model_status(
+    state: ModelState,
+    trust: Trust,
+    serving: Serving | None,
+    load_error: Problem | None,
+    progress: Progress | None,
+    resumed: bool,
+) -> ModelStatus:
+    """`resumed` says that a download has advanced since its last error."""
+    claim, installed, update = trust.winner(state), state.serving, None
+    attempt = desired.standing(state, claim) if claim else installed and installed.attempt()
+    if attempt:
+        running = state.candidate is not None and state.candidate.attempt.key == attempt.key
+        if running and resumed:
+            attempt = attempt.replace(code=None, detail=None)
+        elif attempt.phase in SERVING and (problem := load_error or _failure(installed)):
+            attempt = attempt.replace(**dict(problem))
+        update = status.Update(
+            **attempt.model_dump(include=set(status.Update.model_fields)),
+            progress=progress if running else None,
+            pin=bool(claim and claim.deployment.pin),
+        )
+    newest = newest_by_target(trust.claims(state))
+    seen = {target: known.deployment.sequence for target, known in newest.items()}
+    return ModelStatus(serving=serving, update=update, seen=seen)
+
+
+def release_problems(state: ModelState, trust: Trust) -> list[Problem]:
+    """What is wrong with a release that serves only because nothing can replace it."""
+    installed, problems = state.serving, []
+    if installed is None:
+        return []
+    name = f"{trust.model} {installed.version}"
+    if failure := _failure(installed):
+        why = f"{name} is failing, and there is no release to go back to: {failure.detail}"
+        problems.append(Problem(code=failure.code, detail=why))
+    if not trust.permits_release(installed):
+        why = f"{name} still serves, and key {installed.key_id} is no longer trusted for it"
+        problems.append(Problem(code=Code.UNTRUSTED_KEY, detail=f"{why}: push again or remove it"))
+    return problems
+
+
+def _failure(installed: Installed | None) -> Problem | None:
+    return installed.trial.failure if installed and installed.trial else None
