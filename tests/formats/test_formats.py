@@ -2,7 +2,8 @@
 
 Each numbered folder holds what a release of that format wrote, and is never changed: a device's
 state after two pushes, all that the broker then retained, the throwaway key that signed them, and
-the second model compiled for each runtime.
+the second model compiled for each runtime. A later folder holds only what changed: `2` has the
+same device's state in layout 2, with checksums, second copies and signatures.
 """
 
 import base64
@@ -16,9 +17,13 @@ import pytest
 
 from rigs.fleet import COMMAND, clean_environment
 
-pytestmark = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name
-)
+FORMATS = Path(__file__).parent
+TRUSTING = f'trust = ["{FORMATS / "1/test.pem.pub"}"]'
+
+
+def formats_with(name):
+    folders = sorted(path.parent for path in FORMATS.glob(f"[0-9]*/{name}"))
+    return pytest.mark.parametrize("stored", folders, ids=lambda folder: folder.name)
 
 
 def answer(pi):
@@ -26,12 +31,9 @@ def answer(pi):
     return result["model_version"], result["predictions"][0]["label"], result["outputs"][0]["data"]
 
 
-def trusting(stored):
-    return f'trust = ["{stored / "test.pem.pub"}"]'
-
-
+@formats_with("state")
 def test_state_folder_serves_under_its_name_with_nothing_on_the_broker(fleet, stored):
-    pi = fleet.daemon("pi", trusting(stored), start=False)
+    pi = fleet.daemon("pi", TRUSTING, start=False)
     shutil.copytree(stored / "state", pi.state_dir)
     options = ["--config", pi.config_file, "--state-dir", pi.state_dir, "--broker", pi.broker_url]
     with (pi.folder / "log").open("w") as log:
@@ -40,20 +42,23 @@ def test_state_folder_serves_under_its_name_with_nothing_on_the_broker(fleet, st
         )
     pi.until(lambda: pi.serving("m") and pi.is_ready())
     assert answer(pi) == ("v2", "dog", [2, 10]) and pi.update("m")["phase"] == "active"
+    assert not pi.health()["problems"] and (pi.state_dir / "models/m/state.backup.json").exists()
 
 
+@formats_with("retained.json")
 def test_retained_messages_bring_a_new_device_up_and_can_be_rolled_back(fleet, stored):
     for topic, payload in json.loads((stored / "retained.json").read_text()).items():
         fleet.wire.publish(topic, base64.b64decode(payload), retain=True)
     assert fleet.client.status()["pi"].models["m"].serving.version == "v2"
     assert [(one.cleared, one.skipped) for one in fleet.client.prune()] == [(0, None)]
-    new = fleet.daemon("new", trusting(stored))
+    new = fleet.daemon("new", TRUSTING)
     new.until(lambda: new.serving("m"))
     assert answer(new) == ("v2", "dog", [2, 10])
     fleet.client.rollback("m", key=stored / "test.pem", to="all")
     assert answer(new) == ("v1", "dog", [1, 5])
 
 
+@formats_with("model.tvm")
 @pytest.mark.parametrize("runtime", ["tvm", "mnn"])
 def test_compiled_variant_is_served(fleet, stored, runtime):
     if runtime == "tvm" and platform.machine() != "x86_64":

@@ -1,0 +1,199 @@
+"""A fleet's history, played to `decide` with no broker, worker or disk.
+
+`Device` stands where the controller does: it keeps what the effects would have done, and checks
+each effect as it is ordered. What a release is really like is known only here.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from modeldrop.device.model import events as ev
+from modeldrop.device.model import policy
+from modeldrop.device.model.desired import Trust
+from modeldrop.device.model.snapshot import release_problems
+from modeldrop.device.model.state import Installed, ModelState
+from modeldrop.protocol.deployment import Claim
+from modeldrop.protocol.phases import Phase
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.signing import TrustedKey
+
+TARGETS = ("all", "groups/g", "devices/d")
+GOOD, FAILS_JOBS, FAILS_GATE = "good", "fails jobs", "fails a gate"
+
+
+@dataclass(frozen=True)
+class Truth:
+    quality: str
+    width: int
+    """Stands for its inputs and outputs."""
+    native_code: bool
+    number: int = 0
+
+    @functools.cached_property
+    def digest(self):
+        return digest_of(repr(self).encode())
+
+
+def claim_of(deployment, key_id):
+    payload = deployment.encode()
+    return Claim(deployment, key_id, digest_of(payload), payload)
+
+
+def keys_of(rights):
+    """`rights` says, by key id, whether the key may deploy native code."""
+    return {name: TrustedKey(None, native_code=native) for name, native in rights.items()}
+
+
+class Device:
+    def __init__(self, truths, rights):
+        self.truths, self.rights = truths, dict(rights)
+        self.state, self.on_disk = ModelState(), ModelState().encode()
+        self.files, self.disk_is_full = set(), False
+        self.serving = self.step = self.to_ask = None
+        self.unclean_restarts, self.served_for_all = 0, set()
+        self.handle(ev.Booted())
+
+    @property
+    def trust(self):
+        return Trust("m", keys_of(self.rights), TARGETS)
+
+    def wanted(self):
+        winner = self.trust.winner(self.state)
+        return winner and winner.deployment
+
+    def is_trusted(self, installed):
+        rights, truth = self.rights, self.truths[installed.release]
+        return installed.key_id in rights and (rights[installed.key_id] or not truth.native_code)
+
+    def on_probation(self):
+        return self.state.serving is not None and self.state.serving.trial is not None
+
+    def handle(self, event):
+        before = self.state
+        state, effects = policy.decide(before, event, self.trust)
+        if self.disk_is_full and ev.MustSave() in effects:
+            wanted = self.step.wanted.release
+            assert wanted not in [i.release for i in before.installed], "a rollback needs no room"
+            return self.handle(ev.StepFailed("no_space", ""))
+        self.state = state
+        if not self.disk_is_full:
+            self.on_disk = state.encode()
+        for effect in effects:
+            self._run(effect, before)
+        if not isinstance(event, ev.Stopping):
+            assert self.serving == (state.serving and state.serving.release)
+            assert (self.step is None) == (state.candidate is None)
+        assert len(state.installed) <= 3
+        if state.serving and state.serving.target == "all":
+            self.served_for_all.add(state.serving.sequence)
+        return None
+
+    def _run(self, effect, before):
+        match effect:
+            case ev.Serve(installed):
+                release = installed and installed.release
+                if installed and release != (before.serving and before.serving.release):
+                    assert self.is_trusted(installed), "it took over without a trusted key"
+                if release != self.serving:
+                    self.serving, self.unclean_restarts = release, 0
+            case ev.AskPrevious(installed):
+                assert self.is_trusted(installed), "it was run without a trusted key"
+                self.to_ask = installed
+            case ev.RunStep():
+                assert effect.key_id in self.rights
+                assert effect.native_code == self.rights[effect.key_id]
+                self.step = effect
+            case ev.StopUpdate():
+                self.step = None
+            case ev.CollectGarbage(keep):
+                assert self.state.claims, "files were deleted on no evidence"
+                self._delete_all_but(keep)
+
+    def _delete_all_but(self, keep):
+        needed = {installed.release for installed in self.state.installed}
+        if self.state.candidate:
+            needed.add(self.state.candidate.attempt.release)
+        assert needed <= keep, "a needed file was deleted"
+        self.files &= keep
+
+    def run_step(self, trouble=None):
+        """`trouble` is a transient error's code."""
+        step = self.step
+        truth = self.truths[step.wanted.release]
+        if step.step == Phase.FETCHING:
+            self._delete_all_but(step.keep)
+        if trouble == "no_space" and step.step == Phase.FETCHING and step.essential != step.keep:
+            safe = [i for i in self.state.installed if i.trial is None and self.is_trusted(i)]
+            self.handle(ev.SpaceNeeded())
+            assert not safe or safe[0] in self.state.installed, "the last proved release went"
+        elif trouble:
+            self.handle(ev.StepFailed(trouble, ""))
+            assert not self.state.refusal(step.deployment.sequence, truth.digest)
+        elif truth.native_code and not step.native_code:
+            self.handle(ev.StepFailed("not_permitted", ""))
+        elif step.step == Phase.FETCHING:
+            self.files.add(truth.digest)
+            self.handle(ev.Fetched())
+        elif truth.quality == FAILS_GATE:
+            self.handle(ev.StepFailed("sample_failed", ""))
+        else:
+            tested = Installed(
+                **step.wanted.model_dump(include={"release", "version", "sequence"}),
+                target=step.deployment.target,
+                key_id=step.key_id,
+                variants=("v",),
+                native_code=truth.native_code,
+                interface={"inputs": [{"shape": [truth.width]}]},
+            )
+            self.handle(ev.GatePassed(tested))
+
+    def finish_update(self):
+        for _ in range(60):
+            if not self.step or self.disk_is_full:
+                return
+            self.run_step()
+        raise AssertionError("the update does not end")
+
+    def run_job(self, poison=False):
+        """Every release fails a poison job. None can read a job for another interface."""
+        release, truth = self.serving, self.truths[self.serving]
+        if not self.on_probation():
+            return
+        if not poison and truth.quality != FAILS_JOBS:
+            self.handle(ev.ProbationTick(release, seconds=20, jobs=1))
+            return
+        judges = [i for i in self.state.installed[1:] if not i.trial and self.is_trusted(i)]
+        outcome = None
+        self.handle(ev.JobFailed(release, "timeout", ""))
+        while asked := self.to_ask:
+            self.to_ask, other = None, self.truths[asked.release]
+            if other.width != truth.width:
+                outcome = ev.Previous.CANNOT_JUDGE
+            elif poison or other.quality == FAILS_JOBS:
+                outcome = ev.Previous.FAILED
+            else:
+                outcome = ev.Previous.ANSWERED
+            self.handle(ev.JobFailed(release, "timeout", "", asked.release, outcome))
+        if judges:
+            judge = self.truths[judges[0].release]
+            excused = judge.width == truth.width and (poison or judge.quality == FAILS_JOBS)
+            assert self.serving == (release if excused else judge.digest), "a failing release stays"
+        elif self.serving == release:
+            assert self.is_failing(), "health hides a failing release"
+
+    def is_failing(self):
+        return any("is failing" in p.detail for p in release_problems(self.state, self.trust))
+
+    def restart(self, clean):
+        if clean:
+            self.handle(ev.Stopping())
+        saved = self.on_disk == self.state.encode()
+        self.state, self.step = ModelState.decode(self.on_disk), None
+        counts = saved and not clean and not self.disk_is_full and self.on_probation()
+        self.unclean_restarts = self.unclean_restarts + 1 if counts else 0
+        self.handle(ev.Booted())
+        if self.unclean_restarts > policy.MAX_RESTARTS:
+            assert self.is_failing(), "it keeps restarting, and takes no blame"
+        # A disk that was full may name a release whose files have gone since.
+        while self.serving and self.serving not in self.files:
+            self.handle(ev.FileDamaged(self.serving))
