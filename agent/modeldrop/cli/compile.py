@@ -1,5 +1,6 @@
 """`inspect` and `compile`."""
 
+import tempfile
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from modeldrop.runtimes.base import TensorSpec
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_OR = "an exporter's folder, or hf:ORG/NAME."
 
 
 class Format(StrEnum):
@@ -24,13 +26,26 @@ class Format(StrEnum):
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A TFLite, ONNX or MNN model, or a TVM library.")],
+    model: Annotated[
+        Path, typer.Argument(help=f"A TFLite, ONNX or MNN model, a TVM library, {_OR}")
+    ],
+    recipe: Annotated[
+        bool, typer.Option("--recipe", help="Print the recipe that `push` would derive, to edit.")
+    ] = False,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --recipe: the classes' names.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a model is and where it can run. Exits 1 if its own runtime cannot run it."""
-    from modeldrop.compiler import inspection
+    if recipe:
+        _show_recipe(model, labels, as_json)
+        return
+    if labels:
+        raise typer.BadParameter("it goes with --recipe", param_hint="--labels")
+    from modeldrop.compiler import inspection, sources
 
-    report = inspection.inspect(model)
+    report = inspection.inspect(sources.locate(model).file)
     if as_json:
         terminal.emit_json(report.as_json())
     else:
@@ -38,8 +53,25 @@ def inspect(
     report.check()
 
 
+def _show_recipe(model: Path, labels: Path | None, as_json: bool) -> None:
+    import tomllib
+
+    from modeldrop.fleet.release.build import ReleaseInputs, read_inputs
+
+    with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
+        _, draft = read_inputs(ReleaseInputs([model], labels=labels), Path(scratch))
+    for note in draft.notes:
+        terminal.warn(note)
+    if not draft.origins:
+        terminal.warn("The export does not say how to read it: give --labels, or write a recipe.")
+    if as_json:
+        terminal.emit_json(tomllib.loads(draft.to_toml()))
+    else:
+        typer.echo(draft.to_toml(), nl=False)
+
+
 def compile_(
-    model: Annotated[Path, typer.Argument(help="A TFLite or ONNX model.")],
+    model: Annotated[Path, typer.Argument(help=f"A TFLite or ONNX model, {_OR}")],
     to: Annotated[Format, typer.Option(help="The runtime to compile for.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The variant file to write.")],
     target: Annotated[
@@ -56,9 +88,17 @@ def compile_(
     """Compile a model into a variant for `push`, and check it against the source."""
     if to is Format.MNN and (show_kernels or show_source):
         raise typer.BadParameter("only TVM generates kernels", param_hint="--to")
+    from modeldrop.compiler import inspection, sources
     from modeldrop.compiler.driver import compile_model
 
-    compiled = compile_model(model, to.value, output, target=target)
+    with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
+        source = inspection.inspect(sources.locate(model).file)
+        if source.external_files:
+            source.check()
+            if output.exists() and output.samefile(source.path):
+                raise typer.BadParameter("it would replace the model", param_hint="--output")
+        path = sources.in_one_file(source, Path(scratch)).path
+        compiled = compile_model(path, to.value, output, target=target)
     if as_json:
         kernels = [
             {"name": kernel.name, "operators": kernel.operators}

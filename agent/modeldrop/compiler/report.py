@@ -26,6 +26,12 @@ class Report:
     weight_bytes: int | None = None
     details: Mapping[str, int | str] = field(default_factory=dict)
     """Particular to the format, such as `schema_version` and `subgraphs`."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What the exporter noted in the file."""
+    output_kinds: Mapping[str, str] = field(default_factory=dict)
+    """`probabilities` or `logits`, for each output whose last operator shows which."""
+    external_files: tuple[str, ...] = ()
+    """The files beside it that hold weights."""
 
     def check(self) -> None:
         """Raise Rejected(BAD_MODEL) if the file cannot run on its own runtime."""

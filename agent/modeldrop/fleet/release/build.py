@@ -10,9 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from modeldrop.compiler.inspection import Report, inspect
+from modeldrop.compiler.sources import open_model
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.chunking import ChunkSet
-from modeldrop.fleet.release.recipe import Prepared, prepare
+from modeldrop.fleet.release.derive import derive
+from modeldrop.fleet.release.draft import Draft
 from modeldrop.fleet.release.samples import Samples, make_samples
 from modeldrop.pool.machine import Machine
 from modeldrop.pool.process import DEFAULT_LIMITS
@@ -20,6 +22,7 @@ from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.release import MAX_BLOB_BYTES, Platform, Release, Sample, Variant
 from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.protocol.schema import digest_of
+from modeldrop.runtimes.base import Source
 from modeldrop.worker import ipc
 
 
@@ -55,23 +58,11 @@ async def pack(
     contents: ReleaseInputs, name: str, platforms: Sequence[Platform], scratch: Path, notify: Notify
 ) -> BuiltRelease:
     """`scratch` is an empty folder, which must last until the release is uploaded."""
-    reports = [inspect(path) for path in contents.models]
-    for report in reports:
-        report.check()
-    if contents.params and not any(RUNTIMES[r.runtime].separate_weights for r in reports):
-        raise Rejected(Code.BAD_INPUT, "--params goes with a TVM library, and there is none")
-    prepared = prepare(
-        contents.models[0],
-        recipe=contents.recipe,
-        labels=contents.labels,
-        mean=contents.mean,
-        std=contents.std,
-        label_offset=contents.label_offset,
-    )
-    for note in prepared.notes:
+    reports, prepared = await asyncio.to_thread(read_inputs, contents, scratch)
+    for note in [*prepared.choices(), *prepared.notes]:
         notify(Notice("note", note))
     built = (
-        await _optimize(contents.models[0], platforms, scratch, notify) if contents.optimize else []
+        await _optimize(reports[0].path, platforms, scratch, notify) if contents.optimize else []
     )
 
     chunks, labels = ChunkSet(), scratch / "labels.json"
@@ -86,9 +77,7 @@ async def pack(
     loads: dict[str, ipc.Load] = {}
     here = Machine.detect().platform
     for report in [*reports, *built]:
-        paths = {"model": report.path}
-        if contents.params and RUNTIMES[report.runtime].separate_weights and report in reports:
-            paths["params"] = contents.params
+        paths = _paths(report, contents.params if report in reports else None)
         variant = await asyncio.to_thread(_variant, report, paths, variants, chunks)
         variants.append(variant)
         if not variant.obstacle(here):
@@ -139,12 +128,43 @@ async def pack(
     return BuiltRelease(release, digest, chunks, content, loads, made.loaded if made else None)
 
 
-def _wants_scaling(loaded: ipc.Loaded, prepared: Prepared) -> bool:
+def read_inputs(contents: ReleaseInputs, scratch: Path) -> tuple[list[Report], Draft]:
+    """Each model as one file that can run, and the recipe and labels that they share."""
+    opened = [open_model(model, scratch) for model in contents.models]
+    reports = [report for report, _ in opened]
+    if contents.params and not any(RUNTIMES[r.runtime].separate_weights for r in reports):
+        raise Rejected(Code.BAD_INPUT, "--params goes with a TVM library, and there is none")
+    here = Machine.detect().platform
+    runnable = (
+        Source(
+            r.runtime, {role: str(p.absolute()) for role, p in _paths(r, contents.params).items()}
+        )
+        for r in reports
+        if not Variant(name=r.runtime, runtime=r.runtime, files={}, needs=r.needs).obstacle(here)
+    )
+    return reports, derive(
+        *opened[0],
+        next(runnable, None),
+        [path for path, _ in contents.samples],
+        recipe=contents.recipe,
+        labels=contents.labels,
+        mean=contents.mean,
+        std=contents.std,
+        label_offset=contents.label_offset,
+    )
+
+
+def _paths(report: Report, params: Path | None) -> dict[str, Path]:
+    takes_params = RUNTIMES[report.runtime].separate_weights
+    return {"model": report.path} | ({"params": params} if params and takes_params else {})
+
+
+def _wants_scaling(loaded: ipc.Loaded, prepared: Draft) -> bool:
     """Whether it gives predictions from what looks like a picture, and cannot prepare one."""
     recipe, (first, *others) = prepared.recipe, loaded["inputs"] or [{"shape": ()}]
     if others or len(shape := first["shape"]) != 4 or first["datatype"] == "UINT8":
         return False
-    unscaled = "mean" not in recipe.get("picture", {}) and not recipe.keys() & {"raw", "code"}
+    unscaled = not prepared.has_scaling and not recipe.keys() & {"raw", "code"}
     return bool(prepared.labels or "task" in recipe) and unscaled and 3 in (shape[1], shape[3])
 
 

@@ -1,30 +1,30 @@
 """Puts a release's recipe and labels together. Flags outrank a recipe file, which outranks what
-the model file says about itself."""
+the export says about itself."""
 
+import contextlib
 import json
 import math
+import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modeldrop.fleet.release.labels import Labels, checked_labels, parse_labels, shift_labels
-from modeldrop.fleet.release.tflite_metadata import MAX_LABEL_BYTES, Embedded, read_embedded
+from modeldrop.fleet.release.draft import FLAGS, GRAPH, RECIPE, Draft, flattened
+from modeldrop.fleet.release.exporters.base import Facts
+from modeldrop.fleet.release.labels import (
+    MAX_LABEL_BYTES,
+    checked_labels,
+    parse_label_file,
+    shift_labels,
+)
+from modeldrop.fleet.release.tflite_metadata import Embedded, read_embedded
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import read_recipe, with_requirements
 from modeldrop.protocol.text import printable
 
 _MAX_RECIPE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Prepared:
-    recipe: dict[str, Any]
-    labels: Labels | None
-    notes: list[str]
-    """What the operator should know about choices that were made for them."""
-    code: bytes | None = None
+_TFLITE = "the TFLite metadata"
 
 
 def prepare(
@@ -35,51 +35,105 @@ def prepare(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     label_offset: int | None = None,
-) -> Prepared:
-    """Checks each file on its own. Whether they fit the model shows when a worker loads it."""
+    facts: Facts | None = None,
+    output_names: Sequence[str] = (),
+) -> Draft:
+    """Checks each file on its own. Whether they fit the model shows when it is run."""
     document = _read_toml(recipe) if recipe else {}
     try:
         embedded = read_embedded(model)
     except OSError as error:
         raise Rejected(Code.BAD_MODEL, f"cannot read {model}: {error.strerror}") from None
-    notes = ["the metadata in the model file is damaged, and was ignored"] * embedded.damaged
-
     listed, offset = document.pop("labels", None), document.pop("label_offset", 0)
     if type(offset) is not int:
         raise _bad(f"in the recipe, label_offset must be a whole number, not {offset!r:.40}")
-    task = read_recipe(document | {"picture": {}} if mean or std else document, strict=True).task
-    if task:
-        document["task"] = task
+    draft = _users_choices(document, mean, std)
+    draft.code = _user_code(document, recipe)
+    draft.notes += ["the metadata in the model file is damaged, and was ignored"] * embedded.damaged
+
     if labels is None and recipe and isinstance(listed, str):
         labels = recipe.parent / listed
-    names: Labels | None
     if labels:
-        names = parse_labels(_text(_read(labels, MAX_LABEL_BYTES), labels.name), labels.name)
+        _take_label_file(draft, labels, output_names)
     elif isinstance(listed, list):
-        names = checked_labels(listed)
+        draft.labels, draft.origins["labels"] = checked_labels(listed), RECIPE
     elif listed is not None:
         raise _bad("in the recipe, labels must be a file's name or a list of names")
-    else:
-        names = _embedded_labels(embedded, document, notes)
+    if facts:
+        _take_facts(draft, facts)
+    _take_embedded(draft, embedded)
     if offset := offset if label_offset is None else label_offset:
-        if names is None:
+        if draft.labels is None:
             raise _bad("--label-offset needs labels: give --labels")
-        names, document["label_offset"] = shift_labels(names, offset), offset
+        draft.labels, draft.recipe["label_offset"] = shift_labels(draft.labels, offset), offset
+    return finish(draft)
 
-    _add_scaling(document, mean, std, embedded, notes)
-    if names or "task" in document:
-        if embedded.classes:
-            document.setdefault("classes", embedded.classes)
-        if embedded.activation and document.get("task", "classification") == "classification":
-            document.setdefault("activation", embedded.activation)
-    picture = read_recipe(document, strict=True).picture
-    if picture and picture.mean and picture.std and 0 < max(picture.mean) < 1 > max(picture.std):
-        raise _bad(
-            "mean and std are for pixels of 0 to 255, and these look like 0 to 1: multiply by 255"
-        )
-    code = _user_code(document, recipe)
-    document = with_requirements({"format": 1} | document) if document else {}
-    return Prepared(document, names, notes, code)
+
+def finish(draft: Draft) -> Draft:
+    """Checks the recipe as a whole, and lists what a device needs to read it."""
+    picture = read_recipe(draft.recipe, strict=True).picture
+    if picture and picture.mean and picture.std:
+        are_fractions = 0 < max(picture.mean) < 1 > max(picture.std)
+        if are_fractions and picture.scale is None:
+            raise _bad(
+                "mean and std are for pixels of 0 to 255, and these look like 0 to 1: multiply by "
+                '255, or set picture.scale = "1/255" in the recipe'
+            )
+        if picture.scale and min(picture.std) > 10 * 255 * picture.scale:
+            raise _bad(
+                "mean and std apply after picture.scale, and these look like values for pixels of "
+                "0 to 255: drop the scale"
+            )
+    if draft.recipe:
+        draft.recipe = with_requirements({"format": 1} | draft.recipe)
+    return draft
+
+
+def _users_choices(
+    document: dict[str, Any], mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Draft:
+    picture = document.get("picture", {})
+    if not isinstance(picture, dict):
+        raise _bad("in the recipe, picture must be a table")
+    # TOML has no arithmetic, and a model card says 1/255.
+    if fraction := re.fullmatch(r"1 ?/ ?([1-9][0-9.]{0,8})", str(picture.get("scale"))):
+        with contextlib.suppress(ValueError):
+            picture["scale"] = 1 / float(fraction[1])
+    draft = Draft(document, origins={key: RECIPE for key, _ in flattened(document)})
+    for key, values in (("picture.mean", mean), ("picture.std", std)):
+        if values:
+            draft.set(key, list(values), FLAGS)
+    parsed = read_recipe(document, strict=True)
+    # From here on, these are compared as they are spelt.
+    for key in ("task", "activation"):
+        if key in document:
+            document[key] = getattr(parsed, key)
+    return draft
+
+
+def _take_label_file(draft: Draft, path: Path, output_names: Sequence[str]) -> None:
+    file = parse_label_file(_text(_read(path, MAX_LABEL_BYTES), path.name), path.name)
+    draft.labels, draft.labels_numbered = file.names, file.numbered
+    draft.origins["labels"] = printable(path.name)
+    # TensorFlow's own graph gives a label map's ids. Its TFLite export, as any other model, counts
+    # from 0.
+    if file.counts_from_one and "detection_classes" not in {n.split(":")[0] for n in output_names}:
+        draft.labels = file.names[1:]
+        draft.notes.append(printable(f"id 1 in {path.name} names the model's class 0"))
+
+
+def _take_facts(draft: Draft, facts: Facts) -> None:
+    said, task = dict(facts.recipe), facts.recipe.get("task")
+    same_task = draft.get("task") in (None, task)
+    if not same_task or "code" in draft.recipe:
+        said = {key: said[key] for key in ("picture", "constants") if key in said}
+    if draft.recipe.keys() & {"raw", "sound", "fields"}:
+        said.pop("picture", None)
+    if draft.get("output") not in (None, said.get("output")):
+        said.pop("pooling", None)
+    draft.offer(said, facts.origin)
+    if draft.labels is None and facts.labels and same_task:
+        draft.labels, draft.origins["labels"] = facts.labels, facts.origin
 
 
 def _user_code(document: dict[str, Any], recipe: Path | None) -> bytes | None:
@@ -91,47 +145,37 @@ def _user_code(document: dict[str, Any], recipe: Path | None) -> bytes | None:
     return _read(path, _MAX_RECIPE_BYTES)
 
 
-def _add_scaling(
-    document: dict[str, Any],
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-    embedded: Embedded,
-    notes: list[str],
-) -> None:
-    picture = document.get("picture", {})
-    if not isinstance(picture, dict):
-        raise _bad("in the recipe, picture must be a table")
-    scaling = {key: list(values) for key, values in (("mean", mean), ("std", std)) if values}
-    if embedded.mean and embedded.std and not scaling and not picture.keys() & {"mean", "std"}:
-        scaling = {"mean": list(embedded.mean), "std": list(embedded.std)}
-        shown = (", ".join(f"{value:g}" for value in values) for values in scaling.values())
-        notes.append("pixels are scaled by the model file's mean {} and std {}".format(*shown))
-    if scaling:
-        document["picture"] = picture | scaling
+def _take_embedded(draft: Draft, embedded: Embedded) -> None:
+    if embedded.mean and embedded.std:
+        draft.offer({"picture": {"mean": list(embedded.mean), "std": list(embedded.std)}}, _TFLITE)
+    if draft.labels is None:
+        _take_embedded_labels(draft, embedded)
+    if draft.labels or "task" in draft.recipe:
+        if embedded.classes:
+            draft.offer({"classes": embedded.classes}, GRAPH)
+        if embedded.activation and draft.get("task") in (None, "classification"):
+            draft.offer({"activation": embedded.activation}, GRAPH)
 
 
-def _embedded_labels(
-    embedded: Embedded, document: dict[str, Any], notes: list[str]
-) -> Labels | None:
+def _take_embedded_labels(draft: Draft, embedded: Embedded) -> None:
     """A model that was pushed with no options is not refused for labels that nobody asked for."""
-    if embedded.label_file is None or document.get("task") in ("embedding", "reconstruction"):
-        return None
+    if embedded.label_file is None or draft.get("task") in ("embedding", "reconstruction"):
+        return
     name, data = embedded.label_file
     try:
-        labels = parse_labels(_text(data, name), name)
+        labels = parse_label_file(_text(data, name), name).names
     except Rejected as error:
-        notes.append(f"the labels in the model file were ignored: {error}")
-        return None
+        draft.notes.append(f"the labels in the model file were ignored: {error}")
+        return
     classes = embedded.classes
     if len(embedded.output_shapes) == 1:
         classes = math.prod(embedded.output_shapes[0])
-    if classes != len(labels) and "task" not in document:
-        notes.append(
+    if classes != len(labels) and "task" not in draft.recipe:
+        draft.notes.append(
             f"the model file has {len(labels)} labels: to use them, name a task in --recipe"
         )
-        return None
-    notes.append(printable(f"using the {len(labels)} labels in the model file ({name})"))
-    return labels
+        return
+    draft.labels, draft.origins["labels"] = labels, printable(f"{name} in the model file")
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

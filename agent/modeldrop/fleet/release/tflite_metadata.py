@@ -4,6 +4,7 @@ The numbers are fields of TFLite's schema and of its metadata schema.
 """
 
 import mmap
+import re
 import struct
 import zipfile
 import zlib
@@ -12,15 +13,14 @@ from pathlib import Path
 
 from flatbuffers import flexbuffers
 
+from modeldrop.fleet.release.labels import MAX_LABEL_BYTES
 from modeldrop.runtimes.flatbuffer import Table
-
-MAX_LABEL_BYTES = 16 << 20
 
 _UINT8 = 3
 _NORMALIZATION = 1
 _LABEL_FILES = (2, 3)  # TENSOR_AXIS_LABELS, TENSOR_VALUE_LABELS
 _RESHAPING = (6, 22, 43, 114)  # DEQUANTIZE, RESHAPE, SQUEEZE, QUANTIZE
-# LOGISTIC and SOFTMAX give chances; CONV_2D, FULLY_CONNECTED and LOG_SOFTMAX do not.
+# LOGISTIC and SOFTMAX give probabilities; CONV_2D, FULLY_CONNECTED and LOG_SOFTMAX do not.
 _ACTIVATION_AFTER = {14: "none", 25: "none", 3: "softmax", 9: "softmax", 50: "softmax"}
 
 
@@ -30,7 +30,7 @@ class Embedded:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     activation: str | None = None
-    """What turns the only output into chances, where the graph shows it."""
+    """What turns the only output into probabilities, where the graph shows it."""
     classes: int | None = None
     """Of an SSD, whose outputs do not show it."""
     output_shapes: tuple[tuple[int, ...], ...] = ()
@@ -78,6 +78,14 @@ def _read_graph(root: Table, embedded: Embedded) -> None:
             embedded.activation = _ACTIVATION_AFTER.get(builtin)
 
 
+def _distance_from_english(file: Table) -> int:
+    """A model may have labels in several languages, and ids such as /m/0bt9lr with no locale."""
+    name, locale = file.text(0).lower(), file.text(3).lower()
+    if re.match(r"en(\b|_)", locale) or (not locale and re.search(r"(\b|_)en(\b|_)", name)):
+        return 0
+    return 2 if locale else 1
+
+
 def _read_metadata(root: Table, model: Path, embedded: Embedded) -> None:
     entry = next((entry for entry in root.tables(6) if entry.text(0) == "TFLITE_METADATA"), None)
     if entry is None:
@@ -95,7 +103,9 @@ def _read_metadata(root: Table, model: Path, embedded: Embedded) -> None:
             if unit.number(0, "B") == _NORMALIZATION and (options := unit.table(1)):
                 embedded.mean, embedded.std = options.numbers(0, "f"), options.numbers(1, "f")
     files = (file for tensor in described.tables(3) for file in tensor.tables(6))
-    if name := next((f.text(0) for f in files if f.number(2, "b") in _LABEL_FILES), None):
+    labelled = [file for file in files if file.number(2, "b") in _LABEL_FILES]
+    if labelled:
+        name = min(labelled, key=_distance_from_english).text(0)
         # The files that the metadata names are a zip archive, appended to the model.
         with zipfile.ZipFile(model) as archive, archive.open(name) as labels:
             embedded.label_file = name, labels.read(MAX_LABEL_BYTES + 1)

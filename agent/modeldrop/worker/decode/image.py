@@ -292,6 +292,8 @@ def _geometry(spec: TensorSpec, recipe: Picture) -> Geometry:
         raise _misfit(f"input {described(spec)} is not shaped like a picture")
     planar = recipe.layout == "nchw" if recipe.layout else shape[2] not in (1, 3)
     channels, height, width = shape if planar else (shape[2], *shape[:2])
+    if channels == -1 and recipe.layout:
+        channels = 1 if recipe.channels == "grey" else 3
     if channels not in {None: (1, 3), "grey": (1,)}.get(recipe.channels, (3,)):
         wanted = " ".join(filter(None, (recipe.layout, recipe.channels, "picture")))
         raise _misfit(f"input {described(spec)} does not have the channels of a {wanted}")
