@@ -17,6 +17,7 @@ from modeldrop.device.telemetry import sensors
 from modeldrop.device.telemetry.events import RetainedPublisher
 from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.recipe import new_features
 from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
 from modeldrop.protocol.topics import Topics
@@ -136,6 +137,7 @@ class Presence:
                 count=machine.cpus,
             ),
             runtimes=platform.runtimes,
+            supports=new_features(),
             keys=tuple(self._keys()),
         )
 
