@@ -23,6 +23,7 @@ FROM_DEBIAN = {
     "numpy": "python3-numpy (>= 1:1.24), python3-numpy (<< 1:2)",
     "pillow": "python3-pil (>= 9.4)",
     "cryptography": "python3-cryptography (>= 38)",
+    "pyyaml": "python3-yaml (>= 6)",
     "soundfile": "python3-soundfile (>= 0.12)",
 }
 # What only makes or converts models. A board runs them.

@@ -92,10 +92,13 @@ def test_a_custom_onnx_operator_is_named(tmp_path):
     assert "operator org.example.Warp is a custom one" in refusal(path)
 
 
-def test_onnx_weights_in_a_second_file_are_refused(tmp_path):
+def test_onnx_weights_in_a_second_file_that_is_missing_are_named(tmp_path):
     path = variants.onnx_classifier(tmp_path / "m.onnx")
-    onnx.save_model(onnx.load(path), path, save_as_external_data=True, size_threshold=0)
-    assert "weights are in another file" in refusal(path)
+    onnx.save_model(
+        onnx.load(path), path, save_as_external_data=True, size_threshold=0, location="w.data"
+    )
+    (tmp_path / "w.data").unlink()
+    assert "weights are in w.data, which is not beside it" in refusal(path)
 
 
 @pytest.mark.parametrize(

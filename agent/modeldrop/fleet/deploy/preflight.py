@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from modeldrop.compiler import sources
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
@@ -20,7 +21,9 @@ _MAX_NAMED = 20
 
 
 def default_name(inputs: ReleaseInputs) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", inputs.models[0].stem).strip("._-")[:64]
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", sources.default_name(inputs.models[0])).strip("._-")[
+        :64
+    ]
 
 
 def check_name_is_meant(ctx: DeployContext) -> None:

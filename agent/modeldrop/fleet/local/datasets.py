@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 from modeldrop.fleet.inference.files import PICTURES, files_in, visible
-from modeldrop.fleet.release.labels import parse_labels
+from modeldrop.fleet.release.labels import parse_label_file
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.text import printable
 
@@ -173,7 +173,8 @@ def _yaml_names(settings: dict[str, Any], path: Path) -> dict[int, str] | None:
 def _names_near(folder: Path) -> dict[int, str] | None:
     for path in (folder / sub / name for sub in ("", "labels") for name in _NAME_FILES):
         if path.is_file():
-            return {i: name for i, name in enumerate(parse_labels(_text(path), path.name)) if name}
+            names = parse_label_file(_text(path), path.name).names
+            return {index: name for index, name in enumerate(names) if name}
     above = (parent / "data.yaml" for parent in folder.resolve().parents[:2])
     return next((_yaml_names(_yaml(path), path) for path in above if path.is_file()), None)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from modeldrop.compiler.sources import default_name
 from modeldrop.fleet.inference.codec import Result, decode
 from modeldrop.fleet.progress import Notify
 from modeldrop.fleet.release.build import ReleaseInputs, pack
@@ -48,7 +49,10 @@ class LocalModel:
 
 @contextlib.asynccontextmanager
 async def local_model(inputs: ReleaseInputs, notify: Notify) -> AsyncIterator[LocalModel]:
-    machine, name = Machine.detect(), inputs.models[0].stem.encode(errors="replace").decode()
+    machine, name = (
+        Machine.detect(),
+        default_name(inputs.models[0]).encode(errors="replace").decode(),
+    )
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
         built = await pack(inputs, name, [machine.platform], Path(folder), notify)
         if not built.loads:
