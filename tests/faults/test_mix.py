@@ -139,10 +139,23 @@ def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(fleet, affine, 
         fleet.push(affine(2))
         fleet.push(models.slow(fleet.folder / "slow.tflite"), name="slow")
         hang = tensor_job("n", "INT32", [2**31 - 1])
+        # Mosquitto 2.0.11 overruns its window in this burst, and keeps to it in the next.
+        with Load(fleet.broker.port, "pi", "m", window=500, limit=500):
+            pass
         fleet.wire.publish("modeldrop/devices/pi/infer/slow", hang)
         with Load(fleet.broker.port, "pi", "m", window=1500, limit=1500) as load:
             pass
         assert not load.errors() and not load.repeats and pi.is_ready()
+
+
+def test_backlog_for_one_model_does_not_overflow_the_brokers_queue(fleet):
+    pi = fleet.daemon("pi", 'mqtt_version = "3.1.1"\nhealth_interval_s = 0.2')
+    fleet.push(models.slow(fleet.folder / "slow.tflite"))
+    job = tensor_job("n", "INT32", [10_000])
+    for _ in range(2000):
+        fleet.wire.publish("modeldrop/devices/pi/infer/m", job)
+    pi.until(lambda: (m := pi.health()["models"].get("m")) and m["jobs"] + m["queue"] >= 1990, 20)
+    assert "dropped" not in fleet.broker.log()
 
 
 @pytest.mark.parametrize(("window", "held"), [(32, 20), (None, 300)])

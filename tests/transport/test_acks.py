@@ -80,23 +80,25 @@ async def test_window_that_was_shown_is_used_whole_and_fast_jobs_cost_no_probe()
         broker.send(b"fast")
         await asyncio.sleep(0.02)
     assert broker.probes == 0
-    broker.send(b"slow", *[b"fast"] * 100)
-    await asyncio.sleep(5)
+    for _ in range(2):
+        broker.send(b"slow", *[b"fast"] * 100)
+        await asyncio.sleep(5)
     acked = len(session.link.acked)
-    broker.send(*[b"slow"] * 30)
+    broker.send(*[b"slow"] * 29)
     await asyncio.sleep(600)
     assert count(session, b"slow") == 31 and len(session.link.acked) == acked
 
 
+@pytest.mark.parametrize(("window", "within_s"), [(20, 0.1), (10, 1.2)])
 @in_virtual_time
-async def test_window_that_shrinks_is_noticed():
+async def test_window_that_shrinks_is_noticed(window, within_s):
     session = await connected()
     broker = WindowedBroker(session, 100)
     broker.send(*[b"fast"] * 100, b"slow", *[b"fast"] * 200)
     await asyncio.sleep(5)
-    broker.window = 32
+    broker.window = window
     broker.send(b"slow", *[b"fast"] * 200)
-    await asyncio.sleep(2)
+    await asyncio.sleep(within_s)
     assert count(session, b"fast") == 500
 
 

@@ -150,6 +150,7 @@ class Session:
     async def close(self) -> None:
         if self.window:
             self.window.close()
+            self._send_acks()
         if link := self.link:
             self.link = None
             try:
@@ -298,7 +299,10 @@ class Session:
             self._settled.set()
 
     def _send_acks(self) -> None:
-        keep = self.window.keep if self.window else self._keep
+        window = self.window
+        if window and window.is_probing:
+            return
+        keep = window.keep if window else self._keep
         # While answers cannot leave, a full window spares our memory.
         if self.congested or self._holding:
             keep = RECEIVE_MAXIMUM

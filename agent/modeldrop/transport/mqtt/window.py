@@ -23,8 +23,12 @@ _STUCK_S = 0.01
 _ANSWER_STUCK_S = 2.0
 _MAX_PROBE_GAP_S = 2.0
 _MIN_GRACE_S, _MAX_GRACE_S = 0.025, 1.0
-_SHRUNK_OWED, _SHRUNK_SILENCE_S = 8, 1.0
-"""A window may shrink. With this many owed, this much silence is also worth one probe."""
+_OPEN_S = 1.0
+_TRUSTED = 16
+"""Mosquitto 2.0.11 overruns its window in a burst and keeps to it afterwards. So a larger window
+is believed only once it has been found full twice at the same size."""
+_SHRUNK_OWED, _SHRUNK_SILENCE_S = 4, 1.0
+"""In case the window is less than it showed, this many owed in this much silence get one probe."""
 
 SendProbe = Callable[[bytes, Callable[[], None]], None]
 """Publishes a payload to ourselves, and calls back once the broker has taken or refused it."""
@@ -38,92 +42,88 @@ class Window:
         owed: deque[Receipt],
         send_probe: SendProbe | None,
         is_busy: Callable[[], bool],
-        on_full: Callable[[], None],
+        send_acks: Callable[[], None],
     ) -> None:
         self.keep = _MOST_OWED
         """How many acknowledgements may be owed now."""
-        self.shown = 0
-        """The most that the broker has had in flight."""
+        self.is_probing = False
+        """While set, acknowledge nothing, since that would make room for the probe."""
         self.echo_s = 0.0
         """How long the broker takes to send us a message of our own, where that is known."""
         self._owed, self._send_probe = owed, send_probe
-        self._is_busy, self._on_full = is_busy, on_full
+        self._is_busy, self._send_acks = is_busy, send_acks
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._probe: bytes | None = None
         self._last_job = 0.0
+        self._shown, self._trusted, self._last_full = 0, _TRUSTED, 0
 
     def arrived(self, payload: bytes) -> None:
         """Call it for each QoS 1 message, once that is owed."""
         owed, now = len(self._owed), self._loop.time()
-        if owed > self.shown:
-            self.shown = owed
+        if self._shown < owed <= self._trusted:
+            self._shown = owed
         if self._probe is None:
             self._last_job = now
-            if owed == self.shown or owed >= _SHRUNK_OWED:
+            if owed >= self._shown or owed >= _SHRUNK_OWED:
                 # A large window takes longer to fill, and is not worth a probe every few jobs.
                 pause_s = min(0.25, _STUCK_S * (1 + owed // 64))
                 if self._timer is None or self._timer.when() > now + pause_s:
                     self._after(pause_s, self._check)
-        elif payload == self._probe:
-            self._resume()
-        else:
+        elif payload != self._probe:
             self._last_job = now
+        elif self.is_probing:
+            self._resume()
 
     def close(self) -> None:
-        self._probe = None
+        self._probe, self.is_probing = None, False
         if self._timer:
             self._timer.cancel()
 
     def _check(self) -> None:
         self._timer, owed, now = None, self._owed, self._loop.time()
-        if not owed or len(owed) < min(self.shown, _SHRUNK_OWED):
+        if not owed or len(owed) < min(self._shown, _SHRUNK_OWED):
             return
         due = owed[0].arrived + (_ANSWER_STUCK_S if owed[0].answered else _STUCK_S)
-        if len(owed) < self.shown:
+        if len(owed) < self._shown:
             due = max(due, self._last_job + _SHRUNK_SILENCE_S)
         if due > now or self._is_busy():
-            self._after(max(due - now, _STUCK_S if due > now else 0.1), self._check)
+            # The oldest may change meanwhile, to one that is due sooner.
+            self._after(_STUCK_S if due - now < 2 * _STUCK_S else 10 * _STUCK_S, self._check)
             return
         probe = self._probe = b"window " + secrets.token_hex(8).encode()
-        oldest = owed[0]
 
         def taken() -> None:
             if self._probe is probe:
                 trip_s = max(self._loop.time() - now, self.echo_s)
-                self._await_probe(oldest, min(_MAX_GRACE_S, max(_MIN_GRACE_S, 2 * trip_s)))
+                self._await_probe(min(_MAX_GRACE_S, max(_MIN_GRACE_S, 2 * trip_s)))
 
         if self._send_probe:
+            self.is_probing = True
             self._send_probe(probe, taken)
         else:
-            self._open(oldest, 0.0)
+            self._open(0.0)
 
-    def _await_probe(self, oldest: Receipt, grace_s: float) -> None:
-        shown = self.shown
+    def _await_probe(self, grace_s: float) -> None:
+        self._after(
+            grace_s, lambda: (self._await_probe if self._is_busy() else self._open)(grace_s)
+        )
 
-        def overdue() -> None:
-            if self.shown > shown or self._is_busy():
-                self._await_probe(oldest, grace_s)
-            else:
-                self._open(oldest, grace_s)
-
-        self._after(grace_s, overdue)
-
-    def _open(self, oldest: Receipt, grace_s: float) -> None:
-        """Keep half of the window free until the probe comes, behind all that the broker held."""
-        if self._owed and self._owed[0] is oldest:
-            self.shown = len(self._owed)
-        self.keep = self.shown // 2
-        # A broker whose queue is full drops the probe too.
-        self._after(1.0 + 10 * grace_s, self._resume)
-        self._on_full()
+    def _open(self, grace_s: float) -> None:
+        """The window is full. Keep half of it free for a while, to take what the broker holds."""
+        size = len(self._owed)
+        self._trusted = max(_TRUSTED, size if size == self._last_full else 0)
+        self._shown, self._last_full = min(size, self._trusted), size
+        self.keep, self.is_probing = min(size // 2, self._shown), False
+        self._after(_OPEN_S + 10 * grace_s, self._resume)
+        self._send_acks()
 
     def _resume(self) -> None:
         self.close()
         self._timer, self.keep = None, _MOST_OWED
         # The probe may have taken the last place, so ask again, less often as the silence lasts.
         silent_s = self._loop.time() - self._last_job
-        if len(self._owed) == self.shown or silent_s < _SHRUNK_SILENCE_S:
+        if len(self._owed) >= self._shown or silent_s < _SHRUNK_SILENCE_S:
             self._after(min(_MAX_PROBE_GAP_S, max(_STUCK_S, 8 * silent_s)), self._check)
 
     def _after(self, pause_s: float, then: Callable[[], None]) -> None:
