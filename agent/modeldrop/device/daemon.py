@@ -61,7 +61,7 @@ class Daemon:
         self._controlling: list[asyncio.Task[None]] = []
         self.host = ResourceBudget(config, device)
         self.host.on_replan = self._replan
-        self.intake = MqttJobSource(config, device, self._queues)
+        self.intake = MqttJobSource(config, device, self._queues, self.host.job_memory)
         identity = ClientOptions(
             Endpoint.parse(config.update_broker or config.broker),
             client_id(config, device, "updates"),

@@ -153,3 +153,21 @@ def test_result_above_the_brokers_limit_becomes_an_error(tmp_path, limit):
     finally:
         fleet.close()
         broker.stop()
+
+
+@pytest.mark.parametrize(
+    ("setting", "remedy"),
+    [("retain_available false", "retain_available true"), ("max_qos 0", "max_qos 1")],
+)
+def test_health_names_what_the_broker_lacks_with_the_remedy(tmp_path, setting, remedy):
+    broker = Mosquitto(tmp_path / "broker", setting)
+    fleet = Fleet(tmp_path, broker)
+    try:
+        pi = fleet.daemon(start=False).start(ready=False)
+        pi.until(lambda: pi.health().get("ready"))
+        (problem,) = pi.health()["problems"]
+        assert problem["code"] == "broker_refused" and remedy in problem["detail"]
+        assert "disconnected" not in pi.log()
+    finally:
+        fleet.close()
+        broker.stop()
