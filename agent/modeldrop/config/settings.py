@@ -16,6 +16,7 @@ from pydantic import (
 
 from modeldrop.protocol import topics
 from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.runtimes import RUNTIMES
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
@@ -121,7 +122,7 @@ class Capture(Section):
 
 class ModelSettings(Section):
     objective: Objective | None = None
-    runtime: Literal["litert", "tvm", "mnn", "onnx"] | None = None
+    runtime: Literal[*RUNTIMES] | None = None  # type: ignore[valid-type]
     threads: Annotated[int, Field(ge=1, le=256)] | None = None
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     job_timeout_s: Seconds | None = None

@@ -9,6 +9,7 @@ from tflite.TensorType import TensorType
 from tflite.utils import BUILTIN_OPCODE2NAME
 
 from modeldrop.compiler.importers import compile_obstacles
+from modeldrop.compiler.probe import loads_here
 from modeldrop.compiler.report import Report
 from modeldrop.runtimes.base import DTYPES, Description, Signature, TensorSpec
 from modeldrop.runtimes.flatbuffer import Bytes, Table
@@ -59,6 +60,9 @@ def read(path: Path, data: Bytes) -> Report:
     description = Description(_signatures(model, graphs), stateful or "VAR_HANDLE" in operators)
     version = model.number(0, "I")
     own = [_explain(name) for name in operators if name in custom.difference(_CUSTOM_IN_LITERT)]
+    # XNNPACK runs some custom operators, such as MediaPipe's Convolution2DTransposeBias.
+    if own and not any(name.startswith("Flex") for name in custom) and loads_here("litert", path):
+        own = []
     if version != _SCHEMA_VERSION:
         own.append(f"it has schema version {version}, not {_SCHEMA_VERSION}")
     own += faults[:1]

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modeldrop.compiler.importers import compile_obstacles
+from modeldrop.compiler.probe import loads_here
 from modeldrop.compiler.report import Report
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.text import printable
@@ -60,10 +61,9 @@ def read(path: Path) -> Report:
     weights = _weights(model)
     external = [tensor for tensor in weights if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
-    own = [
-        f"operator {name} is a custom one, which ONNX Runtime lacks"
-        for name in sorted({_operator_name(node) for node in nodes if _is_custom(onnx, node)})
-    ]
+    custom = sorted({_operator_name(node) for node in nodes if _is_custom(onnx, node)})
+    lacking = custom if custom and not loads_here("onnx", path) else []
+    own = [f"operator {name} is a custom one, which ONNX Runtime lacks" for name in lacking]
     spans = []
     try:
         spans = [_external_span(path, tensor) for tensor in external]
@@ -186,7 +186,10 @@ def _is_custom(onnx: Any, node: Any) -> bool:
 
 
 def _spec(onnx: Any, value: Any) -> TensorSpec | None:
-    tensor = value.type.tensor_type
+    tensor, item = value.type.tensor_type, value.type.sequence_type.elem_type
+    if item.map_type.value_type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+        # ZipMap's output, which the runtime's module turns into a row for each item.
+        return TensorSpec(str(value.name), "FP32", (-1, -1))
     try:
         datatype = datatype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     except KeyError:
