@@ -142,7 +142,7 @@ class Release(Versioned):
 
     def needs_native_code(self, variants: Collection[str]) -> bool:
         """Whether serving on these variants takes a key with `native_code`."""
-        return any(v.is_native_code for v in self.variants if v.name in variants)
+        return self.runs_code or any(v.is_native_code for v in self.variants if v.name in variants)
 
     def files(self, variants: Iterable[Variant] | None = None) -> Iterator[File]:
         """What it takes to serve `variants`; by default, all of them."""

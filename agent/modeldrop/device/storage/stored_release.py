@@ -58,6 +58,7 @@ class StoredRelease:
             threads=threads,
             recipe=self.release.recipe,
             labels=self._path(labels.sha256) if labels else None,
+            code=self._path(self.release.code.sha256) if self.release.code else None,
             model_name=self.model,
             model_version=self.release.version,
             release=self.digest,

@@ -21,6 +21,10 @@ class Shortlist(NamedTuple):
 
 def shortlist(release: Release, platform: Platform, native_code: bool) -> Shortlist:
     """The variants worth fetching."""
+    if release.runs_code and not native_code:
+        raise Rejected(
+            Code.NOT_PERMITTED, "it has Python code, which takes a key with native_code here"
+        )
     errors = {v.name: _obstacle(v, platform, native_code) for v in release.variants}
     dropped = {name: error for name, error in errors.items() if error}
     if len(dropped) == len(errors):
