@@ -1,6 +1,7 @@
 """Seeded histories of a fleet, played to `decide`. The assertions are in `rigs.histories` too."""
 
 import itertools
+import sys
 
 import pytest
 from hypothesis import Phase as Stage
@@ -92,6 +93,13 @@ class Fleet(RuleBasedStateMachine):
         if how != 3:
             self.device.finish_update()
 
+    @rule(choice=one_of(list(itertools.product(RELEASES[1:6], RELEASES[1:6], "ab"))))
+    def push_twice_under_traffic(self, choice):
+        for truth in choice[:2]:
+            self.push((truth, "all", choice[2], 60, 0))
+        if self.device.serving:
+            self.device.run_job()
+
     @precondition(lambda self: len(self.device.state.installed) > 1)
     @rule(withdraw=st.booleans())
     def pin_the_previous_release(self, withdraw):
@@ -119,6 +127,8 @@ class Fleet(RuleBasedStateMachine):
         if native_code is None:
             del self.device.rights[key]
         self.device.handle(ev.KeysChanged(keys_of(self.device.rights)))
+        if self.device.serving:
+            self.device.run_job()
 
     @precondition(lambda self: self.published)
     @rule(number=st.integers(0, 30))
@@ -173,10 +183,13 @@ class Fleet(RuleBasedStateMachine):
     @invariant()
     def failing_release_has_nothing_to_go_back_to(self):
         device = self.device
-        assert not (device.is_failing() and any(map(device.is_trusted, device.state.installed[1:])))
+        others = list(filter(device.is_trusted, device.state.installed[1:]))
+        assert not (device.is_failing() and others), "a failing release stays"
 
     def teardown(self):
         """Having seen all that was published, it wants what a device that saw it backwards does."""
+        if sys.exception():
+            return
         device, other = self.device, Device(TRUTHS, self.device.rights)
         for claim in self.published:
             self.deliver(claim)
