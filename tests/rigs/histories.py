@@ -46,16 +46,16 @@ def keys_of(rights):
 
 class Device:
     def __init__(self, truths, rights):
-        self.truths, self.rights = truths, dict(rights)
-        self.state, self.on_disk = ModelState(), ModelState().encode()
+        self.truths, self.rights, self.trust = truths, rights, Trust("m", keys_of(rights), TARGETS)
+        self.state, self.on_disk = ModelState(), ModelState()
         self.files, self.disk_is_full = set(), False
         self.serving = self.step = self.to_ask = None
         self.unclean_restarts, self.served_for_all = 0, set()
         self.handle(ev.Booted())
 
-    @property
-    def trust(self):
-        return Trust("m", keys_of(self.rights), TARGETS)
+    def change_trust(self, rights):
+        self.rights, self.trust = rights, Trust("m", keys_of(rights), TARGETS)
+        self.handle(ev.KeysChanged(self.trust.keys))
 
     def wanted(self):
         winner = self.trust.winner(self.state)
@@ -77,7 +77,7 @@ class Device:
             return self.handle(ev.StepFailed("no_space", ""))
         self.state = state
         if not self.disk_is_full:
-            self.on_disk = state.encode()
+            self.on_disk = state
         for effect in effects:
             self._run(effect, before)
         if not isinstance(event, ev.Stopping):
@@ -187,8 +187,8 @@ class Device:
     def restart(self, clean):
         if clean:
             self.handle(ev.Stopping())
-        saved = self.on_disk == self.state.encode()
-        self.state, self.step = ModelState.decode(self.on_disk), None
+        saved = self.on_disk is self.state
+        self.state, self.step = ModelState.decode(self.on_disk.encode()), None
         counts = saved and not clean and not self.disk_is_full and self.on_probation()
         self.unclean_restarts = self.unclean_restarts + 1 if counts else 0
         self.handle(ev.Booted())

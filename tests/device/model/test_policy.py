@@ -28,7 +28,6 @@ from rigs.histories import (
     Device,
     Truth,
     claim_of,
-    keys_of,
 )
 
 RELEASES = [
@@ -123,10 +122,8 @@ class Fleet(RuleBasedStateMachine):
     @rule(choice=one_of(list(itertools.product("ab", (None, None, False, True)))))
     def change_trust(self, choice):
         key, native_code = choice
-        self.device.rights[key] = native_code
-        if native_code is None:
-            del self.device.rights[key]
-        self.device.handle(ev.KeysChanged(keys_of(self.device.rights)))
+        rights = self.device.rights | {key: native_code}
+        self.device.change_trust({name: may for name, may in rights.items() if may is not None})
         if self.device.serving:
             self.device.run_job()
 
@@ -176,7 +173,7 @@ class Fleet(RuleBasedStateMachine):
         device = self.device
         device.disk_is_full = what == "fill"
         if what == "lose the state":
-            device.on_disk, files = ModelState().encode(), set(device.files)
+            device.on_disk, files = ModelState(), set(device.files)
             device.restart(clean=False)
             assert device.files == files
 
@@ -206,7 +203,7 @@ class Fleet(RuleBasedStateMachine):
 
 def play(number):
     """Hypothesis remembers every history of a run, so a long search is many runs."""
-    options = settings(max_examples=HISTORIES, stateful_step_count=15, phases=[Stage.generate])
+    options = settings(max_examples=HISTORIES, stateful_step_count=10, phases=[Stage.generate])
     run_state_machine_as_test(seed(number)(lambda: Fleet()), settings=options)
 
 

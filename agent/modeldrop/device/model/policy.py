@@ -185,10 +185,10 @@ class _Decision:
     def follow_claims(self) -> None:
         claim = self._trust.winner(self.state)
         native_code = bool(claim and self._trust.permits(claim.key_id, native_code=True))
-        if claim and native_code:
+        if claim and native_code and self.state.refused:
             sequence = claim.deployment.sequence
             self._forget_refusals(lambda r: (r.sequence, r.code) == (sequence, Code.NOT_PERMITTED))
-        step, running = self._next_step(), self.state.candidate
+        step, running = self._next_step(claim), self.state.candidate
         if isinstance(step, Install):
             attempt = step.attempt()
             if not running or (running.attempt.key, running.native_code) != (
@@ -218,7 +218,7 @@ class _Decision:
             self.effects.append(ev.StopUpdate())
         kept = _releases(state.installed)
         if state.candidate and self._step_is_due:
-            step = self._next_step()
+            step = self._next_step(self._trust.winner(state))
             assert isinstance(step, Install)
             wanted = {step.wanted.release}
             self.effects.append(
@@ -261,8 +261,8 @@ class _Decision:
         left = self._probation.replace(**changes)
         self.state = self.state.with_changed(self._serving.release, trial=left)
 
-    def _next_step(self) -> Install | Relabel | Remove | None:
-        serving, claim = self.state.serving, self._trust.winner(self.state)
+    def _next_step(self, claim: Claim | None) -> Install | Relabel | Remove | None:
+        serving = self.state.serving
         trusted = not serving or self._trust.permits(serving.key_id)
         return desired.next_step(self.state, claim, serving_is_trusted=trusted)
 
