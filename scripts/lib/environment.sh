@@ -48,7 +48,7 @@ environment() {
 # The package with every runtime and the test tools, in .venv-dev.
 development_environment() {
     debian_packages mosquitto mosquitto-clients gcc pkg-config libsystemd-dev
-    environment .venv-dev -e '.[tvm,mnn,onnx,hub,systemd,demo,dev]'
+    environment .venv-dev -e '.[tvm,mnn,onnx,hub,camera,systemd,demo,dev]'
 }
 
 # The package as a 32-bit ARM board has it, on tflite-runtime and numpy 1, in .venv-tflite.

@@ -11,7 +11,7 @@ from modeldrop.pool.process import Worker
 from modeldrop.worker.ipc import HEADER, JobInfo, Kind
 from rigs.worker import load_of
 
-LOADED = b'{"inputs": [], "outputs": [], "signatures": {}, "stateful": false}'
+LOADED = b'{"inputs": [], "outputs": [], "signatures": {}, "stateful": false, "window": null}'
 
 
 def frame(meta, body_bytes=0, kind=Kind.DONE):

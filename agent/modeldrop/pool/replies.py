@@ -18,13 +18,14 @@ _TYPES: dict[int, Any] = {
     Kind.CHECK: None,
     Kind.COMPARE: bool,
     Kind.RECORD: ipc.Recorded,
+    Kind.JPEG: None,
     Kind.FAILED: ipc.Failure,
 }
 
 
 def max_bytes(request: Kind, limits: ipc.Limits) -> int:
     """The longest frame that can be an honest reply to a request of this kind."""
-    if request == Kind.JOB:
+    if request in (Kind.JOB, Kind.JPEG):
         return _META_BYTES + limits["max_result_bytes"]
     if request == Kind.RECORD:
         return _META_BYTES + limits["max_tensor_bytes"]

@@ -15,6 +15,7 @@ from modeldrop.worker import ipc
 from modeldrop.worker.binding import bound
 from modeldrop.worker.checks.compare import results_agree
 from modeldrop.worker.checks.samples import Samples, read_file
+from modeldrop.worker.decode.frame import as_jpeg
 from modeldrop.worker.decode.request import DecodedRequest, Decoder
 from modeldrop.worker.ipc import Failure, Kind
 from modeldrop.worker.pipeline import Pipeline
@@ -44,17 +45,19 @@ class RequestHandler:
         )
         labels = orjson.loads(read_file(load["labels"])) if load["labels"] else None
         self._pipeline = Pipeline(runner, self._decoder, recipe, labels, code, limits)
-        self._encoder = Encoder(load)
+        self._encoder, self._max_pixels = Encoder(load), limits["max_picture_pixels"]
 
         def other_kernels() -> Runner | None:
             model = base.load_on_other_kernels(source)
             return Runner(bound(lambda: model, recipe), limits) if model else None
 
         self._samples = Samples(self._pipeline, other_kernels)
+        sound = self._decoder.windowing
         self.loaded = {
             **_interface(self._decoder.defaults.signature),
             "signatures": {n: _interface(s) for n, s in signatures.items() if len(signatures) > 1},
             "stateful": stateful,
+            "window": sound and (sound.rate, sound.length or 0, sound.hop, sound.context),
         }
 
     def answer(self, kind: int, meta: Any, body: bytes) -> tuple[Any, bytes]:
@@ -69,6 +72,8 @@ class RequestHandler:
             return self._samples.record(meta)
         if kind == Kind.COMPARE:
             return self._compare(meta, body), b""
+        if kind == Kind.JPEG:
+            return None, as_jpeg(body, self._max_pixels)
         raise Rejected(Code.UNSUPPORTED, f"a worker takes no frame of kind {kind}")
 
     def _job(

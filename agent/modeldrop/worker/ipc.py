@@ -15,6 +15,8 @@ HEADER = struct.Struct("<BII")
 HEADER_LENGTH = "Inference-Header-Content-Length"
 SEED_PREFIX = b"modeldrop-seed-1 "
 """A sample may be this and a decimal number, in place of a job: the worker makes up the inputs."""
+FRAME_PREFIX = b"YUV4MPEG2 "
+"""A job that begins so is a camera's frame, in raw pixels. Workers read it as a picture."""
 
 
 class Kind(IntEnum):
@@ -30,6 +32,8 @@ class Kind(IntEnum):
     """`Compare`, a job and another version's result -> whether this one's answer agrees."""
     RECORD = 6
     """`Record` -> `Recorded`, and in the body the reference outputs, if any can be compared."""
+    JPEG = 7
+    """A camera's frame in the body -> None, and the same picture as a JPEG, to publish."""
     DONE = 100
     FAILED = 101
 
@@ -68,6 +72,8 @@ class Loaded(TypedDict):
     signatures: dict[str, dict[str, Any]]
     """`{inputs, outputs}` by name; empty unless the model has several."""
     stateful: bool
+    window: tuple[int, int, int, int] | None
+    """For a sound: its rate, and in samples a window's length (0 if open), hop and context."""
 
 
 class JobInfo(NamedTuple):

@@ -16,6 +16,8 @@ import numpy as np
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import Picture
 from modeldrop.runtimes.base import DTYPES, Array, Signature, TensorSpec
+from modeldrop.worker.decode.frame import Frame
+from modeldrop.worker.ipc import FRAME_PREFIX
 from modeldrop.worker.tensors import Shape, bad_input, described, quantize
 
 if TYPE_CHECKING:
@@ -70,6 +72,8 @@ def picture_format(data: bytes) -> str | None:
         return "PNG"
     if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
         return "WEBP"
+    if data.startswith(FRAME_PREFIX):
+        return "Y4M"
     return "BMP" if data.startswith(b"BM") else None
 
 
@@ -94,9 +98,14 @@ class PictureInput:
         if self.obstacle or not self.geometry:
             raise bad_input(f"this release takes no pictures: {self.obstacle}")
         geometry, mode = self.geometry, "L" if self.geometry.channels == 1 else "RGB"
-        image, full = _open(
-            data, kind, mode, self._max_pixels, lambda size: self._least_size(size, geometry)
-        )
+        image: Image | Frame
+        if kind == "Y4M":
+            image = Frame(data, mode, self._max_pixels)
+            full = image.size
+        else:
+            image, full = _open(
+                data, kind, mode, self._max_pixels, lambda size: self._least_size(size, geometry)
+            )
         image, placement = self._place(image, full, geometry)
         return self.from_pixels(np.asarray(image)), placement
 
@@ -141,7 +150,9 @@ class PictureInput:
             scale = min(scale, recipe.max_side / max(full))
         return max(int(full[0] * scale + 1e-6), 1), max(int(full[1] * scale + 1e-6), 1)
 
-    def _place(self, image: "Image", full: Size, geometry: Geometry) -> tuple["Image", Placement]:
+    def _place(
+        self, image: "Image | Frame", full: Size, geometry: Geometry
+    ) -> tuple["Image", Placement]:
         from PIL import Image
 
         size = width, height = geometry.width, geometry.height
@@ -170,7 +181,7 @@ class PictureInput:
             corner[0] / width, corner[1] / height, inner[0] / width, inner[1] / height
         )
 
-    def _resize(self, image: "Image", size: Size, placement: Placement) -> "Image":
+    def _resize(self, image: "Image | Frame", size: Size, placement: Placement) -> "Image":
         """The part of the picture that `placement` puts within the input."""
         from PIL import Image
 
@@ -196,6 +207,9 @@ def _open(
     """The upright picture, perhaps decoded at a fraction of its size, and its full size."""
     from PIL import Image, UnidentifiedImageError
 
+    if kind == "Y4M":
+        frame = Frame(data, mode, max_pixels)
+        return frame.whole(), frame.size
     if kind == "WEBP":
         # Left to itself, Pillow would import every plugin to find this one.
         from PIL import WebPImagePlugin  # noqa: F401
