@@ -61,6 +61,17 @@ def schedule_worker(pid: int, cpus: Collection[int], background: bool) -> None:
             os.sched_setaffinity(pid, cpus)
 
 
+def limit_data(pid: int, size_bytes: int) -> None:
+    """Make a process's allocations fail beyond this size, unless a sandbox denies that."""
+    if IS_LINUX:
+        import resource
+
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            soft, hard = resource.prlimit(pid, resource.RLIMIT_DATA)
+            if soft == resource.RLIM_INFINITY or size_bytes < soft:
+                resource.prlimit(pid, resource.RLIMIT_DATA, (size_bytes, hard))
+
+
 def die_with_parent() -> None:
     """Have the kernel kill this process, even inside native code, when its parent ends."""
     if IS_LINUX:

@@ -1,11 +1,13 @@
 """The costliest jobs that the default limits allow, on a board with 512 MiB.
 
-The cap is held against the sum of the daemon's and the worker's peak resident memory, which is
-more than a cgroup would charge. The time is their CPU time, which a busy machine does not stretch.
+The daemon is shown a /proc/meminfo of that size, which it reads as it does a cgroup's limit. The
+cap is held against the sum of its own and its worker's peak resident memory, which is more than a
+cgroup would charge. The time is their CPU time, which a busy machine does not stretch.
 """
 
 import base64
 import io
+import os
 import time
 import wave
 
@@ -56,6 +58,8 @@ TENSORS = {
     "json of 8M numbers": lambda: repeated(b"0"),
     "json of 4M numbers": lambda: repeated(b"0.5", 4_000_000),
     "json of 2M lists": lambda: repeated(b"[0.5]", 2_000_000),
+    "json of 1.5M lists": lambda: repeated(b"[0.5]", 1_500_000),
+    "json of objects": lambda: repeated(b'{"a":0.5}', 950_000),
     "json of empty objects": lambda: repeated(b"{}"),
     "json of strings": lambda: repeated(b'"ab"'),
     "npy of 16 MiB": lambda: npy(np.zeros(JOB_BYTES // 4, "f4")),
@@ -97,15 +101,31 @@ KINDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def only_in_full(scale):
-    if scale(True, False):
-        pytest.skip("it takes minutes: run scripts/faults")
+@pytest.fixture
+def pi(fleet):
+    if os.geteuid():
+        pytest.skip("only root can show a daemon another /proc/meminfo")
+    meminfo = fleet.folder / "meminfo"
+    meminfo.write_text(f"MemTotal: {CAP_BYTES >> 10} kB\nMemAvailable: {CAP_BYTES >> 11} kB\n")
+    mount = 'mount --bind "$0" /proc/meminfo && exec "$@"'
+    return fleet.daemon(wrapper=["unshare", "--mount", "sh", "-c", mount, meminfo])
 
 
+def test_job_that_cannot_fit_the_device_is_too_large_and_the_worker_lives(fleet, pi):
+    fleet.push(KINDS["pictures"][1](fleet.folder / "m"))
+    (worker,) = pi.workers()
+    # A small file whose decoder takes over 700 MiB.
+    answer = pi.ask("m", PICTURES["webp lossless"]())
+    assert answer.get("code") == "too_large" and "memory" in answer["error"], answer
+    small = picture("RGB", (640, 480), "WEBP")()
+    assert "code" not in pi.ask("m", small) and worker.is_running()
+    assert pi.ask("m", small[:40])["code"] == "bad_input"
+
+
+@pytest.mark.skipif("not config.getoption('full')", reason="it takes a minute: run scripts/faults")
 @pytest.mark.parametrize("kind", KINDS)
-def test_job_inside_the_limits_is_served_or_refused_by_name_within_the_cap(fleet, kind, tally):
-    (jobs, model, recipe), pi, over = KINDS[kind], fleet.daemon(), []
+def test_job_inside_the_limits_is_served_or_refused_by_name_within_the_cap(fleet, pi, kind, tally):
+    (jobs, model, recipe), over = KINDS[kind], []
     (fleet.folder / "recipe.toml").write_text(recipe or "")
     fleet.push(model(fleet.folder / "m"), recipe=recipe and fleet.folder / "recipe.toml")
     for name, make in jobs.items():
@@ -116,7 +136,10 @@ def test_job_inside_the_limits_is_served_or_refused_by_name_within_the_cap(fleet
         began, used_s = time.monotonic(), -sum(sum(p.cpu_times()[:2]) for p in processes)
         answer = pi.ask("m", payload)
         outcome, wall_s = answer.get("code", "served"), time.monotonic() - began
-        assert outcome in ("served", "too_large", "result_too_large", "bad_input"), answer
+        malformed = ["bad_input"] if name in ("json of strings", "json of objects") else []
+        if outcome not in ("served", "too_large", "result_too_large", *malformed):
+            over.append(answer)
+        assert all(process.is_running() for process in processes), answer
         used_s += sum(sum(p.cpu_times()[:2]) for p in processes)
         peak = sum(memory.peak(process.pid) for process in processes)
         tally(**{name: outcome}, mib=peak // MIB, cpu_s=f"{used_s:.2f}", wall_s=f"{wall_s:.2f}")

@@ -4,11 +4,15 @@ import asyncio
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from modeldrop import system
 from modeldrop.pool.allocation import Plan
-from modeldrop.pool.machine import read_numbers
+from modeldrop.pool.machine import memory, read_numbers
 from modeldrop.pool.process import Worker
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Failure
+
+_SPARE_BYTES = 96 << 20
+"""For libraries' code, the daemon's copies of a job, and the kernel."""
 
 
 class Pool:
@@ -43,6 +47,7 @@ class Pool:
             )
             worker.on_death, self.loaded = self._on_worker_exit, worker.loaded
             self.workers.append(worker)
+            _limit_growth(worker.pid)
 
     def pick(self, depth: int) -> Worker | None:
         """The least busy worker, if it has fewer than `depth` requests."""
@@ -83,3 +88,13 @@ class Pool:
         if worker in self.workers:
             self.workers.remove(worker)
             self.on_death(failure, worker.died_busy)
+
+
+def _limit_growth(pid: int) -> None:
+    """A job that cannot fit then fails to allocate and gets `too_large`, and nothing is killed."""
+    device, worker = memory(), read_numbers(Path(f"/proc/{pid}/status"))
+    if device and "RssAnon" in worker:
+        swap = read_numbers(Path("/proc/meminfo")).get("SwapTotal", 0)
+        used = worker["RssAnon"] + read_numbers(Path("/proc/self/status"))["RssAnon"]
+        room_bytes = device.total_bytes + ((swap - used) << 10) - _SPARE_BYTES
+        system.limit_data(pid, (worker["VmData"] << 10) + max(room_bytes, _SPARE_BYTES))

@@ -36,6 +36,11 @@ def described(spec: TensorSpec) -> str:
     return f"{spec.name} ({spec.datatype} {'of any shape' if spec.any_rank else list(spec.shape)})"
 
 
+def require_memory(size_bytes: int) -> None:
+    """Raise MemoryError unless this much could be allocated. No page of it is touched."""
+    np.empty(size_bytes, np.uint8)
+
+
 def check_size(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         raise Rejected(

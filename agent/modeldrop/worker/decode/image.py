@@ -18,7 +18,7 @@ from modeldrop.protocol.recipe import Picture
 from modeldrop.runtimes.base import DTYPES, Array, Signature, TensorSpec
 from modeldrop.worker.decode.frame import Frame
 from modeldrop.worker.ipc import FRAME_PREFIX
-from modeldrop.worker.tensors import Shape, bad_input, described, quantize
+from modeldrop.worker.tensors import Shape, bad_input, described, quantize, require_memory
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -213,7 +213,7 @@ def _open(
     if kind == "WEBP":
         # Left to itself, Pillow would import every plugin to find this one.
         from PIL import WebPImagePlugin  # noqa: F401
-    Image.MAX_IMAGE_PIXELS = None
+    Image.MAX_IMAGE_PIXELS, full = None, (0, 0)
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=[kind])
         _check_size(*image.size, max_pixels)
@@ -227,9 +227,24 @@ def _open(
     except (Rejected, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds.
+        # libjpeg and libwebp report a lack of memory as they do a damaged file.
+        if kind == "WEBP":
+            require_memory(17 * min(_webp_pixels(data), max_pixels))
+        elif kind == "JPEG":
+            require_memory(9 * full[0] * full[1])
         cause = "" if isinstance(error, UnidentifiedImageError) else f": {error!s:.100}"
         raise bad_input(f"the {kind} picture is cut short or damaged{cause}") from None
     return image, full
+
+
+def _webp_pixels(data: bytes) -> int:
+    """From the header, since Pillow allocates the canvas before it tells the size."""
+    if data[12:16] == b"VP8L":
+        bits = int.from_bytes(data[21:25], "little")
+        return ((bits & 0x3FFF) + 1) * ((bits >> 14 & 0x3FFF) + 1)
+    if data[12:16] == b"VP8X":
+        return math.prod(int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
+    return math.prod(int.from_bytes(data[at : at + 2], "little") & 0x3FFF for at in (26, 28))
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:

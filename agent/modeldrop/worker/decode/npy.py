@@ -73,6 +73,8 @@ def read_npz(
         raise bad_input("the .npz file must be written by numpy.savez or savez_compressed")
     try:
         contents = [archive.open(member).read(member.file_size) for member in members]
+    except MemoryError:
+        raise
     except Exception:
         raise bad_input("the .npz file is cut short or damaged") from None
     return dict(zip(names, map(read_npy, contents), strict=True))

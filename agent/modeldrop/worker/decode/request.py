@@ -33,6 +33,9 @@ _MAX_ID = 256
 _MAX_HEADER_TOKENS = 100_000
 # Roughly what a parsed JSON value costs: its object, its place in a list, and the parser's node.
 _BYTES_PER_VALUE = 64
+_LARGE_JSON_BYTES = 2 << 20
+_MARK_BYTES = {b",": 32, b"[": 96, b"{": 224, b'"': 32}
+"""The memory of the object that each of these characters stands for, once parsed."""
 _JSON_START = re.compile(rb"\s*[{\[]")
 _STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 
@@ -175,6 +178,10 @@ class Decoder:
         if at * _BYTES_PER_VALUE > self._limit_bytes:
             values_at_most = sum(payload.count(mark, 0, at) for mark in b",[{")
             tensors.check_size(values_at_most * _BYTES_PER_VALUE, self._limit_bytes)
+        if at > _LARGE_JSON_BYTES:
+            # orjson crashes if memory runs out. Its own buffer takes 12 bytes for each of the text.
+            objects = sum(cost * payload.count(mark, 0, at) for mark, cost in _MARK_BYTES.items())
+            tensors.require_memory(12 * at + objects)
         try:
             document = orjson.loads(payload[:at])
         except orjson.JSONDecodeError as error:
