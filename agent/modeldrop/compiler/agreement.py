@@ -1,6 +1,6 @@
 """Holds a compiled variant against its source, on made-up inputs. It belongs in a child process.
 
-The variant must stay as close to the source as a device must to an acceptance sample.
+The tolerance is measured as for an acceptance sample, with lower floors since the CPU is the same.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,9 @@ def _compare(source: Model, other_kernels: Model | None, variant: Model, report:
             # A float input that the model quantises needs a stronger nudge to round differently.
             3e-5 if rounds_floats else 1e-6,
         )
-        reference = tolerance.calibrate(wanted, expected, healthy, quantized=quantized)
+        reference = tolerance.calibrate(
+            wanted, expected, healthy, quantized=quantized, floors=tolerance.ON_THIS_CPU
+        )
         got = _run(variant, inputs)
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
         if problem := tolerance.wrong_form(reference, offered, got):

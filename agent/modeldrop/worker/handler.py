@@ -2,7 +2,9 @@
 
 import math
 import time
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import orjson
@@ -13,15 +15,17 @@ from modeldrop.runtimes import base
 from modeldrop.runtimes.base import Signature, Source, TensorSpec
 from modeldrop.worker import ipc
 from modeldrop.worker.binding import bound
-from modeldrop.worker.checks.compare import results_agree
-from modeldrop.worker.checks.samples import Samples, read_file
 from modeldrop.worker.decode.frame import as_jpeg
 from modeldrop.worker.decode.request import DecodedRequest, Decoder
 from modeldrop.worker.ipc import Failure, Kind
 from modeldrop.worker.pipeline import Pipeline
 from modeldrop.worker.results import Encoder
 from modeldrop.worker.runner import Runner
-from modeldrop.worker.user_code import UserCode
+
+# Most workers only ever serve jobs without code, so these are imported on use.
+if TYPE_CHECKING:
+    from modeldrop.worker.checks.samples import Samples
+    from modeldrop.worker.user_code import UserCode
 
 _JOB = int(Kind.JOB)
 _MAX_LABEL_CHARS = 1000
@@ -43,15 +47,10 @@ class RequestHandler:
         self._decoder = Decoder(
             signatures, recipe, limits, stateful=stateful, for_code=bool(code and code.prepares)
         )
-        labels = orjson.loads(read_file(load["labels"])) if load["labels"] else None
+        labels = orjson.loads(_read(load["labels"])) if load["labels"] else None
         self._pipeline = Pipeline(runner, self._decoder, recipe, labels, code, limits)
-        self._encoder, self._max_pixels = Encoder(load), limits["max_picture_pixels"]
-
-        def other_kernels() -> Runner | None:
-            model = base.load_on_other_kernels(source)
-            return Runner(bound(lambda: model, recipe), limits) if model else None
-
-        self._samples = Samples(self._pipeline, other_kernels)
+        self._encoder, self._limits = Encoder(load), limits
+        self._source, self._recipe = source, recipe
         sound = self._decoder.windowing
         self.loaded = {
             **_interface(self._decoder.defaults.signature),
@@ -59,6 +58,16 @@ class RequestHandler:
             "stateful": stateful,
             "window": sound and (sound.rate, sound.length or 0, sound.hop, sound.context),
         }
+
+    @cached_property
+    def _samples(self) -> "Samples":
+        from modeldrop.worker.checks.samples import Samples
+
+        return Samples(self._pipeline, self._on_other_kernels, _read)
+
+    def _on_other_kernels(self) -> Runner | None:
+        model = base.load_on_other_kernels(self._source)
+        return Runner(bound(lambda: model, self._recipe), self._limits) if model else None
 
     def answer(self, kind: int, meta: Any, body: bytes) -> tuple[Any, bytes]:
         if kind == _JOB:
@@ -73,7 +82,7 @@ class RequestHandler:
         if kind == Kind.COMPARE:
             return self._compare(meta, body), b""
         if kind == Kind.JPEG:
-            return None, as_jpeg(body, self._max_pixels)
+            return None, as_jpeg(body, self._limits["max_picture_pixels"])
         raise Rejected(Code.UNSUPPORTED, f"a worker takes no frame of kind {kind}")
 
     def _job(
@@ -91,11 +100,13 @@ class RequestHandler:
             if deadline is not None and begun > deadline and not payload.startswith(b"{"):
                 raise _expired(begun - received)
             self._decoder.decode(job, payload, properties)
-            started, timeout_s = time.monotonic(), job.options.timeout_s
-            if (deadline is not None and started > deadline) or (
-                timeout_s and started > received + timeout_s
-            ):
-                raise _expired(started - received)
+            options = job.options
+            if options.timeout_s:
+                deadline = min(
+                    math.inf if deadline is None else deadline, received + options.timeout_s
+                )
+            if deadline is not None and (now := time.monotonic()) > deadline:
+                raise _expired(now - received)
             outputs, answer = self._pipeline.run(job)
             parameters: dict[str, Any] = {
                 "queue_ms": int(max(begun - received, 0) * 1e6) / 1e3,
@@ -103,7 +114,7 @@ class RequestHandler:
             }
             if source is not None:
                 parameters["source"] = source
-            if (job.options.ignored or job.options.selection) and (
+            if (options.ignored or options.selection) and (
                 ignored := self._ignored(job, answer is not None)
             ):
                 parameters["ignored"] = ignored
@@ -129,6 +140,8 @@ class RequestHandler:
         return job.options.ignored + (selection.given() if selection else ())
 
     def _compare(self, request: ipc.Compare, body: bytes) -> bool:
+        from modeldrop.worker.checks.compare import results_agree
+
         properties, split = ipc.JobInfo(*request["job"]).properties, request["job_bytes"]
         # The job has had its answer, so its deadline no longer matters.
         meta, ours = self._job(body[:split], "", math.inf, None, properties)
@@ -152,12 +165,21 @@ class RequestHandler:
         return {"spans": spans}
 
 
-def _user_code(recipe: Recipe, path: str | None) -> UserCode | None:
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+
+
+def _user_code(recipe: Recipe, path: str | None) -> "UserCode | None":
     if recipe.code is None:
         return None
     if path is None:
         raise Rejected(Code.BAD_RECIPE, "the recipe has [code], and the release has no such file")
-    return UserCode(read_file(path), recipe.code.file or "")
+    from modeldrop.worker.user_code import UserCode
+
+    return UserCode(_read(path), recipe.code.file or "")
 
 
 def _expired(waited_s: float) -> Unavailable:

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from modeldrop.worker.runner import Runner, join
 from modeldrop.worker.segments import FrameClassification, Segments, make_sound_task
 from modeldrop.worker.selection import Selector
 from modeldrop.worker.tasks.base import Labels, Task
-from modeldrop.worker.user_code import Job, UserCode
+
+if TYPE_CHECKING:
+    from modeldrop.worker.user_code import Job, UserCode
 
 Answer = dict[str, Any] | None
 
@@ -29,7 +31,7 @@ class Pipeline:
         decoder: Decoder,
         recipe: Recipe,
         labels: Labels,
-        code: UserCode | None,
+        code: "UserCode | None",
         limits: ipc.Limits,
     ) -> None:
         self.runner, self.decoder, self.code = runner, decoder, code
@@ -52,6 +54,7 @@ class Pipeline:
         else:
             geometry = decoder.picture.geometry
             self.task = tasks.make_task(recipe, labels, self._signature, geometry, trial)
+        self._only_tensors = not (self.task or code or recipe.sound)
 
     def _warm_up(self) -> Tensors:
         """The first run packs weights and faults pages in, which no job should wait for."""
@@ -77,8 +80,8 @@ class Pipeline:
     def run(self, job: DecodedRequest, runner: Runner | None = None) -> tuple[Tensors, Answer]:
         """The outputs are valid until the next call. `runner` stands in for the release's own."""
         runner, options = runner or self.runner, job.options
-        if options.signature is not self._signature:
-            # The recipe speaks of the default signature only.
+        # The recipe speaks of the default signature only.
+        if self._only_tensors or options.signature is not self._signature:
             started = time.perf_counter()
             outputs = runner.run(job.inputs, options)
             self.infer_s = time.perf_counter() - started
@@ -95,12 +98,12 @@ class Pipeline:
             return outputs, None
         return outputs, self._answer(job, self._task_for(job), inputs, outputs, seen)
 
-    def prepare(self, job: DecodedRequest, window: Window | None) -> tuple[Tensors, Job | None]:
+    def prepare(self, job: DecodedRequest, window: Window | None) -> tuple[Tensors, "Job | None"]:
         """The model's inputs, and the job as the user's code sees it."""
         inputs = self._waveform.inputs(window) if window and self._waveform else job.inputs
         if self.code is None or job.payload is None:
             return inputs, None
-        seen = Job(job, window, self._labels, self._limits["max_picture_pixels"])
+        seen = self.code.job(job, window, self._labels, self._limits["max_picture_pixels"])
         if self.code.prepares:
             inputs = self.code.prepare(seen, self._signature)
             tensors.check_size(
@@ -120,7 +123,7 @@ class Pipeline:
         task: Task | None,
         inputs: Tensors,
         outputs: Tensors,
-        seen: Job | None,
+        seen: "Job | None",
     ) -> Answer:
         if task:
             for array in inputs.values():

@@ -61,14 +61,14 @@ class Encoder:
                     entry["data"] = _values(array, spec.name)
                 entries.append(entry)
         parameters["time"] = wall_time()
-        result = {
+        result: dict[str, Any] = {
             "id": job_id,
             "model_name": self._name,
             "model_version": self._version,
-            **(answer or {}),
-            "outputs": entries,
-            "parameters": self._origin | parameters,
         }
+        if answer:
+            result |= answer
+        result["outputs"], result["parameters"] = entries, self._origin | parameters
         # orjson writes NaN and the infinities as null, so any parser can read the result.
         header = orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
         payload = b"".join([header, *binary]) if binary else header

@@ -68,6 +68,8 @@ class Job:
 
 
 class UserCode:
+    job = Job
+
     def __init__(self, source: bytes, name: str) -> None:
         """Runs the file. Raises Rejected(LOAD_FAILED) if it fails or imports what is not here."""
         self._name = printable(name)

@@ -120,9 +120,8 @@ def test_map_agrees_with_pycocotools(tmp_path, form):
         reference.evaluate(), reference.accumulate(), reference.summarize()
 
     recipe = tmp_path / "r.toml"
-    recipe.write_text(
-        f'labels = {NAMES}\ndetection = {{head = "end2end", box_units = "fractions"}}'
-    )
+    head = 'detection = {head = "end2end", box_units = "fractions"}'
+    recipe.write_text(f'labels = {NAMES}\n{head}\npicture.resize = "stretch"')
     model, data = lookup_detector(tmp_path / "m", table), coco if form == "coco" else tmp_path
     (report,) = results("eval", model, data, "--recipe", recipe)
     assert 0.1 < report["map"] < report["map50"] < 0.9

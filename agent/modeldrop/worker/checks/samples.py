@@ -7,13 +7,12 @@ of the whole.
 
 import copy
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
-from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.text import printable
 from modeldrop.runtimes.base import Tensors
 from modeldrop.worker import ipc
@@ -31,17 +30,15 @@ _MAX_DETECTIONS = 20
 _NEAR_TIE = 0.6
 
 
-def read_file(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
-
-
 class Samples:
-    def __init__(self, pipeline: Pipeline, other_kernels: Callable[[], Runner | None]) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        other_kernels: Callable[[], Runner | None],
+        read: Callable[[str], bytes],
+    ) -> None:
         """`pipeline` holds the release's runner and decoder."""
-        self._pipeline, self._other_kernels = pipeline, other_kernels
+        self._pipeline, self._other_kernels, self._read = pipeline, other_kernels, read
 
     def record(self, request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
         job, whole = self._jobs(request["sample"])
@@ -82,7 +79,7 @@ class Samples:
             self._check_label(predictions, request["label"], _NEAR_TIE)
         if stored.get("inputs") not in (None, inputs):
             raise _failed(f"the model takes {inputs}, and the reference took {stored['inputs']}")
-        reference = orjson.loads(read_file(request["reference"])) if request["reference"] else {}
+        reference = orjson.loads(self._read(request["reference"])) if request["reference"] else {}
         for each in reference.get("finds", ()):
             if not is_among(each, runs["outputs"][1] or []):
                 raise _failed(
@@ -106,7 +103,7 @@ class Samples:
 
         A sound of several windows gives two jobs: its first window, and the whole.
         """
-        payload, decoder = read_file(path), self._pipeline.decoder
+        payload, decoder = self._read(path), self._pipeline.decoder
         if payload.startswith(ipc.SEED_PREFIX):
             return self._pipeline.seeded(int(payload.removeprefix(ipc.SEED_PREFIX))), None
         job = DecodedRequest()
@@ -152,6 +149,7 @@ class Samples:
                 detections[:] = [d for d in detections if is_among(d, answer["predictions"])]
             return again
 
+        floors = tolerance.FOR_A_FILE if job.from_file else tolerance.ON_ANY_CPU
         signature, own = job.options.signature, self._pipeline.runner
         healthy: Iterator[Tensors] = tolerance.healthy_runs(
             signature,
@@ -159,7 +157,7 @@ class Samples:
             (lambda: run(other)) if other else None,
         )
         return tolerance.calibrate(
-            signature, outputs, healthy, quantized=bool(other), from_file=job.from_file
+            signature, outputs, healthy, quantized=bool(other), floors=floors
         )
 
     def _check_label(

@@ -29,13 +29,26 @@ Change = Callable[[Tensors], Tensors]
 _SKETCH_SIZE = 256
 _NUDGES = 4
 # The distance allowed is a floor plus a multiple of the widest that a healthy run showed.
-_FLOAT_FLOOR, _FILE_FLOOR, _QUANTIZED_FLOOR = 0.002, 0.02, 0.1
+_FP16_FLOOR = 0.02
 _MARGIN = 2.0
 # An output that is nearly all zeros may move by a few steps of its quantisation.
 _LEAST_STEPS = 40
 # Unrelated outputs are about 1 apart or more, so a wider tolerance would tell nothing.
 _WIDEST = 0.8
 _CATEGORIES = ("BOOL", "BYTES", "INT32", "INT64", "UINT32", "UINT64")
+
+
+class Floors(NamedTuple):
+    """The distance that is allowed even where healthy runs never stray."""
+
+    real: float
+    quantized: float
+
+
+ON_THIS_CPU = Floors(0.001, 0.02)
+ON_ANY_CPU = Floors(0.002, 0.1)
+FOR_A_FILE = Floors(0.02, 0.1)
+"""Another machine may also decode a picture or a sound a little differently."""
 
 
 class Reference(NamedTuple):
@@ -50,11 +63,11 @@ def calibrate(
     healthy_runs: Iterable[Tensors],
     *,
     quantized: bool,
-    from_file: bool = False,
+    floors: Floors,
 ) -> Reference:
     """`quantized` says that the model rounds inside, whatever its inputs and outputs are."""
     quantized |= any(spec.scale for spec in signature.inputs + signature.outputs)
-    floor = _QUANTIZED_FLOOR if quantized else _FILE_FLOOR if from_file else _FLOAT_FLOOR
+    floor = floors.quantized if quantized else floors.real
     specs = {spec.name: spec for spec in signature.outputs}
     expected = {name: _expectation(outputs[name], spec, quantized) for name, spec in specs.items()}
     sketches = {name: sketch(outputs[name], spec, expected[name]) for name, spec in specs.items()}
@@ -64,7 +77,7 @@ def calibrate(
             apart = distance_from(sketches[name], again[name], spec, expected[name])
             spreads[name] = max(spreads[name], apart)
     for name, spec in specs.items():
-        allowed = max(floor, _FILE_FLOOR * (spec.datatype == "FP16")) + _MARGIN * spreads[name]
+        allowed = max(floor, _FP16_FLOOR * (spec.datatype == "FP16")) + _MARGIN * spreads[name]
         if allowed <= _WIDEST:
             expected[name]["distance"] = round(allowed, 4)
         else:

@@ -73,9 +73,10 @@ class Decoder:
         self.defaults = read_options(signatures)
         signature = self.defaults.signature
         self.picture = PictureInput(signature, recipe.picture, limits["max_picture_pixels"])
-        self.windowing = recipe.sound and Windowing(
-            recipe.sound, None if for_code else signature, stateful, self._limit_bytes
-        )
+        self.windowing: Windowing | None = None
+        if recipe.sound:
+            takes = None if for_code else signature
+            self.windowing = Windowing(recipe.sound, takes, stateful, self._limit_bytes)
         if for_code and recipe.fields:
             raise Rejected(Code.BAD_RECIPE, "the code has prepare, so [fields] has no use: drop it")
         self._fields = Fields(recipe.fields, signature) if recipe.fields else None
