@@ -4,4 +4,11 @@ Each module in `EXPORTERS` has `compare(folder)`, which exports into `folder` wh
 and yields a `Verdict` for each model. It runs in an environment that has the makers' packages.
 """
 
-EXPORTERS = ("ultralytics_yolo", "timm_models", "transformers_models", "sentence_embeddings")
+EXPORTERS = (
+    "ultralytics_yolo",
+    "timm_models",
+    "transformers_models",
+    "sentence_embeddings",
+    "birdnet",
+    "pp_ocr",
+)

@@ -1,6 +1,8 @@
 import pytest
 
 from modeldrop import DeploymentError, ModeldropError
+from rigs import released
+from rigs.sounds import saved, tone
 
 
 @pytest.fixture
@@ -48,3 +50,21 @@ def test_key_without_native_code_cannot_deploy_code(fleet, affine, recipe):
         fleet.push(affine(2), recipe=recipe("'a'"), version="v2")
     assert (raised.value.code, pi.update("m")["code"]) == ("not_permitted", "not_permitted")
     assert pi.ask("m")["model_version"] == "v1"
+
+
+def test_release_0_1_0_refuses_code_and_its_sound_samples_still_pass(
+    fleet, affine, recipe, tmp_path
+):
+    old = released.daemon(fleet)
+    with pytest.raises(ModeldropError, match="code"):
+        fleet.push(affine(2), name="coded", recipe=recipe("'a'"))
+    assert not old.serving("coded")
+
+    # 0.1.0 records the first window of this sound, which it resamples on its own.
+    (tmp_path / "s.wav").write_bytes(saved(tone(44100, 1, 3999), 44100))
+    (tmp_path / "s.toml").write_text("sound.rate = 8000")
+    options = "--recipe", tmp_path / "s.toml", "--sample", tmp_path / "s.wav"
+    released.cli(fleet, "push", affine(3, size=100), "--all", "--name", "m", *options)
+    new = fleet.daemon("new")
+    new.until(lambda: new.serving("m"))
+    assert new.ask("m", (tmp_path / "s.wav").read_bytes())["outputs"][0]["shape"] == [80, 100]

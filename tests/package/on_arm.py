@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from modeldrop.runtimes import base
 from rigs import variants
 from rigs.broker import Mosquitto
 from rigs.fleet import Fleet
+from rigs.local import RECIPES
+from rigs.sounds import saved
 
 ROOT, PACKAGE = Path(os.environ["TEST_ROOT"]), Path(os.environ["TEST_PACKAGE"])
 # The emulator, its CPU, and that CPU as a Raspberry Pi 4 or 2 describes it.
@@ -107,6 +110,21 @@ def test_arm64_serves_the_other_runtimes(pi, tmp_path, runtime):
     result = pi.ask(runtime)
     assert result["parameters"]["runtime"] == runtime
     assert result["outputs"][0]["data"] == [2, 4, 6, 8]
+
+
+def hears_a_flac(pi, corpus):
+    wave, rate = soundfile.read(corpus / "inputs/yes_1000ms.wav")
+    recipe = RECIPES / "code/mfcc.toml"
+    pi.fleet.push(corpus / "models/kws_int8.tflite", name="words", recipe=recipe, timeout=600)
+    return pi.ask("words", saved(wave, rate, "FLAC"))["predictions"][0]["label"]
+
+
+def test_arm64_hears_yes_through_libsndfile(pi, corpus):
+    assert hears_a_flac(pi, corpus) == "yes"
+
+
+def test_armhf_hears_yes_through_debian_s_libsndfile(pi, corpus):
+    assert hears_a_flac(pi, corpus) == "yes"
 
 
 def test_calibration_refuses_no_healthy_model(command, corpus):
