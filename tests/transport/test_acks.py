@@ -59,7 +59,7 @@ async def test_slow_jobs_stop_no_other_whatever_the_window(window, idle_s):
     await asyncio.sleep(idle_s)
     broker.send(*[b"slow"] * 100, *[b"fast"] * 1500)
     # Where a probe took the last place of an unknown window, the next one finds that out.
-    await asyncio.sleep(0.3 if window >= 50 or not idle_s else 2.1)
+    await asyncio.sleep(0.3 if window >= 50 or not idle_s else 2.3)
     assert count(session, b"fast") == 1500
 
 
@@ -70,6 +70,18 @@ async def test_nothing_is_acknowledged_early_while_the_window_has_room(window, j
     WindowedBroker(session, window).send(*[b"slow"] * jobs)
     await asyncio.sleep(30)
     assert count(session, b"slow") == jobs and session.link.acked == []
+
+
+@in_virtual_time
+async def test_probe_that_is_merely_late_costs_a_lone_job_nothing():
+    session = await connected()
+    session.deliver(1, b"slow")
+    await asyncio.sleep(0.02)
+    session.link.confirm(0)
+    await asyncio.sleep(0.2)
+    session.deliver(2, session.link.published[0].payload)
+    await asyncio.sleep(1)
+    assert session.link.acked == []
 
 
 @in_virtual_time

@@ -23,6 +23,8 @@ _STUCK_S = 0.01
 _ANSWER_STUCK_S = 2.0
 _MAX_PROBE_GAP_S = 2.0
 _MIN_GRACE_S, _MAX_GRACE_S = 0.025, 1.0
+_RARE_WINDOW, _RARE_GRACE_S = 8, 0.25
+"""So small a window is less likely than a probe that is merely late."""
 _OPEN_S = 1.0
 _TRUSTED = 16
 """Mosquitto 2.0.11 overruns its window in a burst and keeps to it afterwards. So a larger window
@@ -96,7 +98,9 @@ class Window:
         def taken() -> None:
             if self._probe is probe:
                 trip_s = max(self._loop.time() - now, self.echo_s)
-                self._await_probe(min(_MAX_GRACE_S, max(_MIN_GRACE_S, 2 * trip_s)))
+                is_rare = len(owed) < _RARE_WINDOW and len(owed) != self._last_full
+                least_s = _RARE_GRACE_S if is_rare else _MIN_GRACE_S
+                self._await_probe(min(_MAX_GRACE_S, max(least_s, 2 * trip_s)))
 
         if self._send_probe:
             self.is_probing = True
