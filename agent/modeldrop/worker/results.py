@@ -12,6 +12,9 @@ from modeldrop.worker import tensors
 from modeldrop.worker.decode.request import DecodedRequest
 from modeldrop.worker.ipc import Load
 
+_LARGE_BYTES = 256 * 1024
+_BYTES_PER_VALUE = 48
+
 
 class Encoder:
     def __init__(self, load: Load) -> None:
@@ -69,6 +72,10 @@ class Encoder:
         if answer:
             result |= answer
         result["outputs"], result["parameters"] = entries, self._origin | parameters
+        if least_bytes > _LARGE_BYTES:
+            # orjson crashes if memory runs out, and reserves room for each number at its longest.
+            values = sum(len(entry.get("data", ())) for entry in entries)
+            tensors.require_memory(_BYTES_PER_VALUE * values)
         # orjson writes NaN and the infinities as null, so any parser can read the result.
         header = orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
         payload = b"".join([header, *binary]) if binary else header
