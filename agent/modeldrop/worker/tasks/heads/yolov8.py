@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from modeldrop.runtimes.base import Array
-from modeldrop.worker.tasks.heads.yolo import Ultralytics, fills_grid
+from modeldrop.worker.tasks.heads.base import real
+from modeldrop.worker.tasks.heads.yolo import Ultralytics, fills_grid, grid
 
 
 class YoloV8(Ultralytics):
@@ -17,9 +18,8 @@ class YoloV8(Ultralytics):
 
     def is_plausible(self, outputs: Mapping[str, Array]) -> bool:
         candidates, values = self.rows(outputs).shape
-        likely = fills_grid(self.size, candidates) or (
-            not self.by_rows and (candidates > values or self.classes == self.task.class_count)
-        )
+        likely = fills_grid(self.size, candidates) or candidates > values
+        likely |= self.classes == self.task.class_count
         return likely and super().is_plausible(outputs)
 
 
@@ -27,3 +27,11 @@ class YoloV8Rows(YoloV8):
     """The same values with a row for each candidate, as some converters leave them."""
 
     by_rows = True
+
+    def is_plausible(self, outputs: Mapping[str, Array]) -> bool:
+        rows = real(self.rows(outputs), self.spec)
+        # YOLOv5's rows look the same, but there a class's score presumes an object, and is high.
+        faint = self.activated(rows[:, 4:]).max(axis=1).mean() < 0.05
+        return bool(faint and self.size and grid(self.size, len(rows)) is not None) and (
+            super().is_plausible(outputs)
+        )

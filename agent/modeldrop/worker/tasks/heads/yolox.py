@@ -29,6 +29,6 @@ class YoloX(YoloV5):
     def is_plausible(self, outputs: Mapping[str, Array]) -> bool:
         rows = real(outputs[self.spec.name][0], self.spec)
         offsets = np.abs(rows[yolo.in_use(rows), :2])
-        small = not len(offsets) or np.median(offsets) <= 2
+        small = not len(offsets) or np.median(offsets) <= 4
         scores = self.activated(rows[:, 4:])
         return bool(small) and not yolo.follow_grid(rows, self.size) and are_scores(scores)
