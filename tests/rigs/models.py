@@ -253,7 +253,11 @@ def damaged(source, path, how=DAMAGE[0]):
 
 
 def add_metadata(path, labels, mean, std):
-    """Embeds a label file and normalisation. The numbers are fields of the metadata schema."""
+    """Embeds normalisation and a label file, or one for each locale in a dict.
+
+    The numbers are fields of the metadata schema.
+    """
+    files = labels if isinstance(labels, dict) else {"": labels}
     builder = flatbuffers.Builder()
 
     def table(offsets, small=None):
@@ -264,18 +268,22 @@ def add_metadata(path, labels, mean, std):
             builder.PrependUint8Slot(field, value, 0)
         return builder.EndObject()
 
-    def one(item):
-        builder.StartVector(4, 1, 4)
-        builder.PrependUOffsetTRelative(item)
+    def one(*items):
+        builder.StartVector(4, len(items), 4)
+        for item in reversed(items):
+            builder.PrependUOffsetTRelative(item)
         return builder.EndVector()
 
     scaling = dict(enumerate(builder.CreateNumpyVector(np.float32(v)) for v in (mean, std)))
     inputs = one(table({4: one(table({1: table(scaling)}, {0: 1}))}))
-    outputs = one(table({6: one(table({0: builder.CreateString("names.txt")}, {2: 2}))}))
+    text = builder.CreateString
+    named = [table({0: text(f"names{key}.txt"), 3: text(key)}, {2: 2}) for key in files]
+    outputs = one(table({6: one(*named)}))
     builder.Finish(table({3: one(table({2: inputs, 3: outputs}))}), file_identifier=b"M001")
     model, entry = Model(), schema.MetadataT()
     model.raw = read(path)
     entry.name, entry.buffer = "TFLITE_METADATA", model.buffer(bytes(builder.Output()))
     model.raw.metadata = [entry]
     with zipfile.ZipFile(model.save(path), "a") as archive:
-        archive.writestr("names.txt", labels)
+        for key, names in files.items():
+            archive.writestr(f"names{key}.txt", names)

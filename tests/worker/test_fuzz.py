@@ -118,6 +118,9 @@ def test_damaged_label_recipe_and_model_files_never_crash_push(tmp_path, scale):
         ("labels", "l.csv", b'index,name\n0,"a,b"\n1,c\n'),
         ("labels", "l.csv", b"a;0\nb;1\n"),
         ("labels", "l.json", b'{"0": ["n", "a"], "1": "b"}'),
+        ("labels", "l.yaml", b"nc: 2\nnames:\n  0: a\n  1: 'b'\n"),
+        ("labels", "l.txt", b"{0: 'a', 1: 'b'}"),
+        ("labels", "l.pbtxt", b"item { id: 1 name: 'a' }\nitem { id: 2 name: 'b' }"),
         ("recipe", "r.toml", b'labels = ["a"]\ntop_k = 1\n[picture]\nmean = [1.5]\nstd = 2\n'),
         ("model", "damaged", model.read_bytes()),
     ]

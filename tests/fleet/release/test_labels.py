@@ -25,6 +25,16 @@ FILES = {
     "list.json": '["tench, Tinca", null, "猫", "2 euro"]',
     "map.txt": '{"3": "2 euro", "0": "tench, Tinca", "2": "猫"}',
     "inverse.json": '{"2 euro": 3, "tench, Tinca": 0, "猫": 2}',
+    "title.csv": 'Exported by: me\n\nindex,name\n0,"tench, Tinca"\n2,猫\n3,2 euro\n',
+    "data.yaml": "val: ../val\r\nnames:\r\n  0: tench, Tinca\r\n  3: 2 euro  # new\r\n  2: 猫\r\n",
+    "yaml.txt": "nc: 4\nnames: ['tench, Tinca', '', 猫, 2 euro]\n",
+    "dashes.txt": "- tench, Tinca\n- n/a\n- 猫\n- 2 euro\n",
+    "dict.txt": "{0: 'tench, Tinca',\n 2: '猫', 3: \"2 euro\",}",
+    "names.py": "names = ['tench, Tinca', None, '猫', '2 euro']\n",
+    "signature.json": '{"classes": {"Label": ["tench, Tinca", "", "猫", "2 euro"]}}',
+    "map.pbtxt": 'item { name: "/m/1" id: 1 display_name: "tench, Tinca" }  # a fish\n'
+    "item {\n id: 3\n name: '\\347\\214\\253'\n keypoints { id: 0 label: 'ear' }\n}\n"
+    "item: { id: 4, name: '2 euro' }",
     "keras.json": '{"0": ["n1", "tench, Tinca"], "2": ["n2", "猫"], "3": ["n3", "2 euro"]}',
 }
 
@@ -46,9 +56,30 @@ def test_label_file_reads_the_same_in_any_form(prepared, name):
     assert prepared(name, FILES[name]).labels == NAMES
 
 
-@pytest.mark.parametrize("names", [["0", "1", "2"], ["20 km/h", "30 km/h"], ["label", "name"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["0", "1", "2"],
+        ["20 km/h", "30 km/h"],
+        ["label", "name"],
+        ["<s>", "[PAD]", "{", "-", "</s>"],
+        ["Tomato: blight", "train: freight"],
+    ],
+)
 def test_names_that_look_like_something_else_stay_names(prepared, names):
     assert prepared("l.txt", "\n".join(names)).labels == names
+
+
+def test_yaml_names_stay_text(prepared):
+    assert prepared("l.yaml", "names: [no, 007, 1.10]").labels == ["no", "007", "1.10"]
+
+
+def test_scale_lets_a_model_cards_mean_and_std_be_copied(prepared):
+    card = '[picture]\nscale = "1/255"\nmean = 0.485\nstd = 0.229'
+    assert prepared("r.toml", card).recipe["picture"]["scale"] == 1 / 255
+    assert prepared("r.toml", card).recipe["requires"] == ["picture.scale"]
+    with pytest.raises(Rejected, match="drop the scale"):
+        prepared("r.toml", card, mean=[127.5], std=[127.5])
 
 
 def test_task_reads_the_same_in_any_case(prepared):
@@ -86,6 +117,17 @@ def test_labels_move_only_by_the_offset_that_was_given(prepared):
         ("l.csv", "index,name\n0,tench, Tinca", "line 2 has more columns"),
         ("l.json", '{"0": "a", "0": "b"}', "twice"),
         ("l.json", "[" * 100_000, "not valid JSON"),
+        ("l.txt", "{0: 'a', 0: 'b'}", "twice"),
+        ("l.txt", "{0: 'a', 1: open('x')}", "nor a Python literal"),
+        ("l.txt", "My\nown\nlist\n0,a\n1,b", "line 1 .* has no index"),
+        ("l.txt", "<?xml version='1.0'?>\n<labels/>", "this is XML"),
+        ("l.txt", "classes = 2\nnames = data/obj.names", "a file of settings"),
+        ("l.txt", "version https://git-lfs.example/spec\nsize 9", "Git LFS pointer"),
+        ("l.yaml", "train: a\nval: b", "under `names`"),
+        ("l.yaml", "nc: 3\nnames: [a, b]", "nc differs"),
+        ("l.yaml", "names:\n  0: a\n  0: b", "twice"),
+        ("l.yaml", "[" * 1000, "not valid YAML"),
+        ("l.pbtxt", "item { id: 1 name: 'a'", "closing brace"),
         ("r.toml", "[picture]\nresise = 'crop'", "picture.resise: did you mean picture.resize"),
         ("r.toml", "mean = 1", "did you mean picture.mean"),
         ("r.toml", "task = 'detect'", "one of classification, detection"),
