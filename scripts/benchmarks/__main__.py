@@ -17,6 +17,7 @@ SECTIONS = {
     "tuning": "the device's choice, against a sweep of every plan",
     "pictures": "a 1080p JPEG to its label, against a Pillow script",
     "sound": "ten times the length of a sound, in time and memory",
+    "detector": "a 1080p JPEG to its boxes, against Ultralytics' predict",
     "memory": "the daemon and one worker",
     "swap": "p99 at half load during an update, against steady p99",
     "push": "from push to the new version's first answer",

@@ -78,6 +78,15 @@ def picture_script(rig: Rig, model: Path, labels: Path, picture: bytes) -> Scrip
     return _script(rig, sys.executable, "picture_script", picture, model, labels)
 
 
+def ultralytics(
+    rig: Rig, model: Path, picture: Path, threads: int
+) -> tuple[Probe, psutil.Process, list[str]]:
+    """With the labels of what it is sure of in the picture."""
+    process = _start(rig, python_for("exporters"), "ultralytics_predict", model, picture, threads)
+    labels = json.loads(_read_line(process))
+    return Probe(process), psutil.Process(process.pid), labels
+
+
 def mlserver(rig: Rig, specimen: Specimen) -> tuple[Probe, psutil.Process]:
     """At its quickest: no worker pool, no metrics, and no log line for each request."""
     python, port, folder = python_for("mlserver"), free_port(), rig.folder / rig.name("mlserver")

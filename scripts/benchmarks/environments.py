@@ -1,6 +1,7 @@
 """The rivals' own environments, made when a section first needs one."""
 
 import functools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +15,14 @@ HAS_MLSERVER = sys.version_info < (3, 13)
 _COMMANDS = {
     "tflite": "tflite_environment",
     "mlserver": "unpinned_environment .venv-mlserver -r scripts/requirements/mlserver.txt",
+    "exporters": "unpinned_environment .venv-exporters -r scripts/requirements/exporters.txt",
 }
 
 
 @functools.cache
 def python_for(rival: str) -> Path:
+    if rival == "exporters" and (folder := os.environ.get("EXPORTERS_VENV")):
+        return Path(folder, "bin", "python").absolute()
     program = f"set -e; source lib/environment.sh; {_COMMANDS[rival]}"
     if subprocess.run(["bash", "-c", program], cwd=SCRIPTS).returncode:
         raise SystemExit(f"cannot make the environment for {rival}")
