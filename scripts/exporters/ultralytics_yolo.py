@@ -1,7 +1,7 @@
 """Ultralytics' ONNX exports, against `YOLO(file).predict` on the same file.
 
 The weights are random, which suffices to compare decoders. Such a network would magnify the
-difference between two libraries' resizing, so the pictures come at a size that needs only padding.
+difference between two libraries' resizing, so the pictures come at a size that needs no resizing.
 """
 
 import base64
@@ -20,12 +20,15 @@ from exporters.common import Result, Verdict, box_of, iou, photographs, predict,
 SIZE = 320
 _THRESHOLD = 0.25
 _DETECTORS = ("yolov8n", "yolov8n-seg", "yolov8n-pose", "yolov8n-obb")
-_END_TO_END = ("yolov10n", "yolo26n", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb", "rtdetr-l")
-_EXPORTS = [
-    *((name, option) for name in _DETECTORS for option in ("", "dynamic", "nms")),
-    *((name, "") for name in _END_TO_END),
-    ("yolov8n-cls", ""),
-    ("yolov8n-cls", "dynamic"),
+_END_TO_END = ("yolov10n", "yolo26n", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb")
+_EXPORTS: list[tuple[str, dict[str, bool]]] = [
+    *((name, each) for name in _DETECTORS for each in ({}, {"dynamic": True}, {"nms": True})),
+    # This asks for the head that needs no suppression.
+    *((name, {"nms": False}) for name in _END_TO_END),
+    ("yolo26n", {}),
+    ("rtdetr-l", {}),
+    ("yolov8n-cls", {}),
+    ("yolov8n-cls", {"dynamic": True}),
 ]
 
 
@@ -41,13 +44,13 @@ def compare(folder: Path) -> Iterator[Verdict]:
     ultralytics.settings.update(sync=False)
     for name, option in _EXPORTS:
         kind = ultralytics.RTDETR if name.startswith("rtdetr") else ultralytics.YOLO
-        pictures = _pictures(folder, square=name.startswith("rtdetr"))
-        path = folder / f"{name}{option and '-'}{option}.onnx"
+        pictures = _pictures(folder, name)
+        title = " ".join([name, *(f"{key}={value}" for key, value in option.items())])
+        path = folder / f"{title.replace(' ', '-').replace('=True', '')}.onnx"
         if not path.exists():
             model = kind(f"{name}.yaml")
             _spread_scores(model.model, pictures)
             shutil.move(_export(model, folder, option), path)
-        title = f"{name} {option and f'{option}=True'}"
         options = {"imgsz": SIZE, "conf": _THRESHOLD, "iou": 0.45, "max_det": 300, "rect": False}
         own = kind(path)
         theirs = [own.predict(picture, **options)[0] for picture in pictures]
@@ -58,18 +61,23 @@ def compare(folder: Path) -> Iterator[Verdict]:
             yield _same_objects(title, ours, theirs)
 
 
-def _pictures(folder: Path, square: bool) -> list[Path]:
+def _pictures(folder: Path, model: str) -> list[Path]:
+    """RT-DETR stretches a picture and a classifier crops it, where the others pad it."""
+    size = (SIZE, SIZE) if model.startswith("rtdetr") else None
+    size = (SIZE + 80, SIZE) if model.endswith("cls") else size
     paths = []
     for source in photographs():
-        paths.append(folder / f"{source.stem}{'-square' * square}.png")
-        fit = ImageOps.fit if square else ImageOps.contain
-        fit(Image.open(source).convert("RGB"), (SIZE, SIZE)).save(paths[-1])
+        picture = Image.open(source).convert("RGB")
+        paths.append(folder / f"{source.stem}.png")
+        (ImageOps.fit(picture, size) if size else ImageOps.contain(picture, (SIZE, SIZE))).save(
+            paths[-1]
+        )
     return paths
 
 
-def _export(model: Any, folder: Path, option: str) -> str:
+def _export(model: Any, folder: Path, option: dict[str, bool]) -> str:
     model.model.pt_path = str(folder / "exporting.pt")
-    return model.export(format="onnx", imgsz=SIZE, iou=0.45, **{option: True} if option else {})
+    return model.export(format="onnx", imgsz=SIZE, iou=0.45, **option)
 
 
 def _spread_scores(network: Any, pictures: list[Path]) -> None:
@@ -88,6 +96,12 @@ def _spread_scores(network: Any, pictures: list[Path]) -> None:
             module.momentum = 1.0
             module.train()
     head = network.model[-1]
+    if getattr(head, "reg_max", None) == 1:
+        # YOLO26 gives the distances to a box's sides directly, and they must be positive.
+        for branch in [*head.cv2, *head.one2one_cv2]:
+            branch[-1].bias.data.fill_(6)
+    if hasattr(head, "linear"):
+        head.linear.weight.data *= 30
     branches = [*getattr(head, "cv3", ()), *getattr(head, "one2one_cv3", ())]
     layers = [branch[-1] for branch in branches] + list(getattr(head, "dec_score_head", ()))
 
