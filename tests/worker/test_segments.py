@@ -165,6 +165,11 @@ def test_reported_kinds_of_wav_and_rate_input_are_loud(corpus):
     assert best(case(corpus, "rate-input")[0])[0] == "loud"
 
 
+def test_reported_independent_logits_get_a_sigmoid(corpus):
+    owl = case(corpus, "independent-logits")[0]["predictions"][0]
+    assert (owl["label"], owl["score"]) == ("owl", pytest.approx(0.00012, abs=1e-5))
+
+
 def test_yamnet_hears_the_speech_after_the_silence(corpus):
     exports = corpus.parent / "exports"
     index = {each["name"]: each for each in json.loads((exports / "index.json").read_text())}

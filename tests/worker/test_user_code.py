@@ -72,6 +72,11 @@ def test_every_kind_of_job_passes_through_the_code(worker, kind, job):
     assert result["details"] == {"kind": kind, "twice": [[2, 8]]}
 
 
+def test_only_parameters_that_the_code_never_reads_are_ignored(worker):
+    result = worker.result(b"1 4", {"kind": "text", "knid": "text"})
+    assert result["parameters"]["ignored"] == ["knid"]
+
+
 def test_job_chooses_among_the_codes_predictions(worker):
     for choice, label in (({"top_k": "1"}, "b"), ({"threshold": "2"}, "b"), ({"labels": "a"}, "a")):
         found = worker.result({"a": 1, "b": 0.25}, choice)["predictions"]

@@ -114,9 +114,7 @@ class RequestHandler:
             }
             if source is not None:
                 parameters["source"] = source
-            if (options.ignored or options.selection) and (
-                ignored := self._ignored(job, answer is not None)
-            ):
+            if (options.ignored or options.selection) and (ignored := self._ignored(job, answer)):
                 parameters["ignored"] = ignored
             result, length = self._encoder.encode(
                 job, job.id or default_id, outputs, answer, parameters
@@ -132,12 +130,11 @@ class RequestHandler:
             return (length, label, best["score"]), result
         return (length, None, None), result
 
-    def _ignored(self, job: DecodedRequest, has_predictions: bool) -> tuple[str, ...]:
-        if self._pipeline.code:
-            # The user's code may read any parameter.
-            return ()
-        selection = None if has_predictions else job.options.selection
-        return job.options.ignored + (selection.given() if selection else ())
+    def _ignored(self, job: DecodedRequest, answer: dict[str, Any] | None) -> list[str]:
+        names, selection = job.options.ignored, job.options.selection
+        if selection and (answer is None or answer.keys() & {"embedding", "embeddings"}):
+            names += selection.given()
+        return [name for name in names if name not in job.read_by_code]
 
     def _compare(self, request: ipc.Compare, body: bytes) -> bool:
         from modeldrop.worker.checks.compare import results_agree

@@ -36,7 +36,7 @@ class Pipeline:
     ) -> None:
         self.runner, self.decoder, self.code = runner, decoder, code
         self._recipe, self._labels, self._limits = recipe, labels, limits
-        self._signature, self._selector = decoder.defaults.signature, Selector(recipe, labels)
+        self._signature = decoder.defaults.signature
         # A model's window is a waveform, unless the user's code makes something else of it.
         self._waveform = None if code and code.prepares else decoder.windowing
         self.infer_s = 0.0
@@ -54,6 +54,7 @@ class Pipeline:
         else:
             geometry = decoder.picture.geometry
             self.task = tasks.make_task(recipe, labels, self._signature, geometry, trial)
+        self._selector = Selector(recipe, self.task)
         self._only_tensors = not (self.task or code or recipe.sound)
 
     def _warm_up(self) -> Tensors:

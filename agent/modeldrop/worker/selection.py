@@ -4,13 +4,13 @@ from functools import cached_property
 
 from modeldrop.protocol.recipe import Recipe
 from modeldrop.worker.decode.parameters import Selection
-from modeldrop.worker.tasks.base import Labels, Prediction, Task
+from modeldrop.worker.tasks.base import Prediction, Task
 from modeldrop.worker.tensors import bad_input, shown
 
 
 class Selector:
-    def __init__(self, recipe: Recipe, labels: Labels) -> None:
-        self._recipe, self._labels = recipe, labels
+    def __init__(self, recipe: Recipe, task: Task | None) -> None:
+        self._recipe, self._labels = recipe, task.labels if task else None
 
     def narrowed(self, task: Task, selection: Selection) -> Task:
         classes = None if selection.labels is None else self._classes(selection.labels, task)

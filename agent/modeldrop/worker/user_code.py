@@ -1,6 +1,7 @@
 """The user's own Python: `prepare` makes a model's inputs, and `interpret` reads its outputs."""
 
 import ast
+import copy
 import importlib.util
 import math
 import sys
@@ -27,6 +28,24 @@ _MODULE = "modeldrop_user_code"
 _PLACES = {"box": ("xmin", "ymin", "xmax", "ymax"), "point": ("x", "y")}
 
 
+class _Parameters(Mapping[str, Any]):
+    """Notes those that the code reads, so that the result can list the rest as ignored."""
+
+    def __init__(self, request: DecodedRequest) -> None:
+        self._request, self._given = request, request.options.given
+
+    def __getitem__(self, name: str) -> Any:
+        self._request.read_by_code |= {name}
+        # The next job may share these values.
+        return copy.deepcopy(self._given[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+
 class Job:
     """What the user's functions see. `prepare` may set attributes on it for `interpret`."""
 
@@ -34,7 +53,7 @@ class Job:
         self, request: DecodedRequest, window: Window | None, labels: Labels, max_pixels: int
     ) -> None:
         self.payload, self.labels = request.payload or b"", labels
-        self.parameters = dict(request.options.given)
+        self.parameters = _Parameters(request)
         self._request, self._window, self._max_pixels = request, window, max_pixels
 
     @property
@@ -146,13 +165,13 @@ class UserCode:
 
 
 def _imports(node: ast.AST) -> Iterator[str]:
-    """Also those inside functions, which would otherwise fail only on a live job. One under `try`
-    or `if` may be optional, and is left to the run."""
+    """Also those inside functions, which would otherwise fail only on a live job. One under `try`,
+    `if` or `with` may be optional, and is left to the run."""
     if isinstance(node, ast.Import):
         yield from (alias.name.partition(".")[0] for alias in node.names)
     elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
         yield node.module.partition(".")[0]
-    elif not isinstance(node, ast.Try | ast.If):
+    elif not isinstance(node, ast.Try | ast.If | ast.With):
         for child in ast.iter_child_nodes(node):
             yield from _imports(child)
 

@@ -14,6 +14,7 @@ def pictures(tmp_path):
     for name in ("in/b.png", "in/deep/b.JPG", "in/.thumbnails/c.png"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (64, 64)).save(tmp_path / name)
+    (tmp_path / "in/deep/back").symlink_to(tmp_path / "in")
     (tmp_path / "in/notes.txt").write_text("not a job")
     (tmp_path / "labels.txt").write_text("cat\ndog\n")
     return tmp_path / "in"

@@ -105,6 +105,27 @@ def test_job_chooses_its_predictions_and_hears_what_was_ignored(start, tmp_path)
     assert ignored == ["trace", "treshold", "top_k"]
 
 
+def test_job_sets_its_own_threshold_for_an_anomaly(start, affine):
+    worker = start(affine(2), {"task": "reconstruction", "threshold": 0.5})
+    for properties, labels in (
+        ({}, ["anomaly"]),
+        ({"threshold": "2"}, ["normal"]),
+        ({"threshold": "2", "labels": "anomaly"}, []),
+    ):
+        assert [p["label"] for p in worker.result([1] * 4, properties)["predictions"]] == labels
+
+
+def test_tflite_input_of_unknown_rank_takes_any_shape(start, tmp_path):
+    model = models.Model()
+    graph = model.graph()
+    x, one = graph.input("x", []), graph.constant(1)
+    graph.op("ADD", [x, one], [graph.output("y", [])], "AddOptions")
+    graph.raw.tensors[one].hasRank = True
+    worker = start(model.save(tmp_path / "m"))
+    for shape in [(2, 3), (1,), ()]:
+        assert worker.outputs(np.ones(shape))["y"].tolist() == np.full(shape, 2).tolist()
+
+
 def test_top_k_is_ignored_where_there_are_no_predictions(sensor):
     assert sensor.result([1, 2, 3], {"top_k": "1"})["parameters"]["ignored"] == ["top_k"]
 

@@ -40,14 +40,16 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def files_in(folder: Path, suffixes: Collection[str] = JOBS) -> list[Path]:
-    """At any depth, in order of name."""
-    found = []
+def files_in(
+    folder: Path, suffixes: Collection[str] = JOBS, above: tuple[Path, ...] = ()
+) -> list[Path]:
+    """At any depth, in order of name. A link back to a folder `above` is not followed."""
+    found, above = [], (*above, folder.resolve())
     for path in visible(folder):
         if not path.is_dir():
             found += [path] if path.suffix.lower() in suffixes else []
-        elif not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            found += files_in(path, suffixes)
+        elif not any(each.is_relative_to(path.resolve()) for each in above):
+            found += files_in(path, suffixes, above)
     return found
 
 

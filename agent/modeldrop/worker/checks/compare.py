@@ -83,14 +83,14 @@ def _predictions_agree(one: list[dict[str, Any]], other: list[dict[str, Any]], m
 
 
 def _all_found(wanted: list[dict[str, Any]], among: list[dict[str, Any]]) -> bool:
-    """Doubtful finds come and go at the threshold, so only the best and the sure ones count."""
+    """Doubtful detections come and go at the threshold, so only the best and sure ones count."""
     return all(
         is_among(each, among) for each in wanted if each["score"] >= SURE or each is wanted[0]
     )
 
 
-def is_among(find: dict[str, Any], among: list[dict[str, Any]]) -> bool:
-    return any(class_of(find) == class_of(each) and _same_place(find, each) for each in among)
+def is_among(wanted: dict[str, Any], among: list[dict[str, Any]]) -> bool:
+    return any(class_of(wanted) == class_of(each) and _same_place(wanted, each) for each in among)
 
 
 def _same_place(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Inputs made from a seed, the same on every CPU and under every version of numpy.
 
-Releases carry seeds in place of inputs, so a change here needs a new `frames.SEED_PREFIX`.
+Releases carry seeds in place of inputs, so a change here needs a new `ipc.SEED_PREFIX`.
 """
 
 import math

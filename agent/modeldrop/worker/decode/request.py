@@ -55,6 +55,8 @@ class DecodedRequest:
     """The job, or the file that it wraps. None for made-up inputs."""
     document: Any = None
     """JSON that is no request for tensors, for the user's code."""
+    read_by_code: frozenset[str] = frozenset()
+    """The request parameters that the user's code has looked up."""
 
 
 class Decoder:

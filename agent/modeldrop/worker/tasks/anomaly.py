@@ -36,7 +36,9 @@ class Reconstruction(Task):
         if sent.size != rebuilt.size:
             raise bad_input(f"the model rebuilt {rebuilt.size} of the job's {sent.size} values")
         error = float(np.square(sent - rebuilt).mean())
-        if self.recipe.threshold is None:
+        if self.threshold == -math.inf:
             return {"predictions": [{"label": None, "index": 0, "score": error}]}
-        anomalous = not error <= self.recipe.threshold
+        anomalous = not error <= self.threshold
+        if self.wanted is not None and int(anomalous) not in self.wanted:
+            return {"predictions": []}
         return {"predictions": [self.prediction(int(anomalous), error) | {"score": error}]}
