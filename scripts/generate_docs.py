@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from modeldrop.protocol import deployment, jobs, release, signing, status
+from modeldrop.protocol import deployment, jobs, model_list, release, signing, status
 from modeldrop.protocol.phases import TRANSITIONS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -19,6 +19,7 @@ MESSAGES = {
     "event": status.Event,
     "envelope": signing.Envelope,
     "deployment": deployment.Deployment,
+    "model-list": model_list.ModelList,
     "lease": deployment.Lease,
     "release": release.Release,
 }

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from modeldrop.fleet.broker.view import Device
+    from modeldrop.fleet.broker.device import Device
     from modeldrop.fleet.client import Client
     from modeldrop.fleet.deploy.confirm import DeploymentError, Outcome
     from modeldrop.fleet.inference.codec import Result
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Client": "fleet.client",
     "DeploymentError": "fleet.deploy.confirm",
-    "Device": "fleet.broker.view",
+    "Device": "fleet.broker.device",
     "ModeldropError": "protocol.errors",
     "Notice": "fleet.progress",
     "Outcome": "fleet.deploy.confirm",

@@ -5,6 +5,7 @@ import pytest
 
 from modeldrop import Client, ModeldropError
 from rigs import models
+from rigs.fleet import X
 from rigs.pictures import quadrants, saved
 from rigs.waiting import until
 
@@ -74,3 +75,28 @@ def test_unpaced_burst_breaches_the_imitated_limits(fleet):
         until(lambda: fleet.broker.breaches)
     assert "too fast" in fleet.broker.breaches[0]
     fleet.broker.breaches = []
+
+
+@pytest.mark.parametrize("fleet", ["window-32", "rabbitmq", "aedes"], indirect=True)
+def test_1500_jobs_beside_a_slow_one_are_all_answered(fleet, affine, tmp_path):
+    a = fleet.daemon("a", f"{fleet.settings}[model.slow]\njob_timeout_s = 200")
+    fleet.push(affine(2))
+    fleet.push(models.slow(tmp_path / "slow.tflite"), name="slow", wait="active")
+    # Frozen, its worker is as slow as any, and takes no CPU from the others.
+    held = max(a.workers(), key=lambda worker: worker.create_time())
+    held.suspend()
+    slow = fleet.client.submit("slow", np.array([5], "int32"), device="a", timeout=200)
+    # Not our client, which would hold back what exceeds 512 jobs.
+    fleet.wire.subscribe("modeldrop/devices/a/results/m/+")
+    fleet.client.infer("m", np.ones((1, 4), "float32"), device="a")  # so the slow one is there
+    for number in range(1500):
+        fleet.wire.publish(f"modeldrop/devices/a/infer/m/{number}", X, wait=number % 100 == 99)
+
+    def answered():
+        results = [json.loads(m.payload) for m in fleet.wire.on("modeldrop/devices/a/results/m/+")]
+        return {int(r["id"]) for r in results if r.get("outputs")}
+
+    until(lambda: len(fleet.wire.messages) >= 1500 and len(answered()) == 1500, what=a.log)
+    assert not slow.done()
+    held.resume()
+    assert slow.result().model_name == "slow"

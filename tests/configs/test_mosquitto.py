@@ -49,6 +49,7 @@ def test_main_job_runs_on_each_listener_and_no_secret_leaks(fleet, secured, tmp_
 def test_device_cannot_speak_for_another_or_write_a_deployment_or_a_blob(fleet, secured):
     theirs = ["status", "health", "events", "models/m", "results/m", "infer/m", "desired/m"]
     forbidden = [f"devices/pi-7/{kind}" for kind in theirs]
+    forbidden += ["all/desired/_models"]
     forbidden += ["all/desired/m", "groups/cameras/desired/m", "devices/pi-8/desired/m"]
     forbidden += ["blobs/m/0", "pending/m/0", "groups/cameras/results/m", "replies/pi-7/0"]
     watcher = Wire(secured.broker.port, login=login("operator"))
@@ -123,3 +124,12 @@ def test_bridge_keeps_results_while_the_uplink_is_down(fleet, secured, affine, t
         far.close()
         nearby.close()
         local.stop()
+
+
+def test_operator_writes_the_list_of_models_and_a_device_reads_it(fleet, secured):
+    topic, device = "modeldrop/all/desired/_models", Wire(secured.broker.port, login=login("pi-8"))
+    try:
+        fleet.wire.publish(topic, b"listed", retain=True)
+        assert device.retained(topic) == b"listed"
+    finally:
+        device.close()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from modeldrop import Client, ModeldropError, Rejected, Unavailable
+from modeldrop import Client, ModeldropError, Rejected
 from modeldrop.protocol.topics import PROBE_PAYLOAD
 from rigs.fleet import COMMAND, clean_environment
 from rigs.link import PoorLink
@@ -77,7 +77,7 @@ def test_hostile_or_malformed_reports_stay_text_and_spoil_only_their_row(fleet):
     assert [bool(d["unreadable"]) for d in devices] == [False, False, *[True] * 5, False]
 
 
-def test_listing_is_whole_or_says_that_it_is_not(fleet):
+def test_listing_is_complete_beyond_the_brokers_queue(fleet):
     def fill(numbers):
         for number in numbers:
             report(fleet, f"d{number}", wait=number == numbers[-1])
@@ -86,8 +86,7 @@ def test_listing_is_whole_or_says_that_it_is_not(fleet):
         fill(range(600))
         assert len(old.status()) == 600
         fill(range(600, 1100))
-        with pytest.raises(Unavailable, match="cut its listing short"):
-            old.status()
+        assert sum(bool(d.status and d.health and d.models) for d in old.status().values()) == 1100
     assert (
         sum(bool(d.status and d.health and d.models) for d in fleet.client.status().values())
         == 1100

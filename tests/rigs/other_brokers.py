@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from rigs.broker import free_port, listens
+from rigs.broker import Mosquitto, free_port, listens
+from rigs.link import PoorLink
 from rigs.waiting import until
 
 
@@ -57,6 +58,19 @@ class Nats(_Server):
         self._start([program, "-c", folder / "nats.conf"], lambda: "Server is ready" in self.log())
 
 
+class Windowed:
+    """A stock Mosquitto that keeps 32 messages in flight, as EMQX does, for clients of `url`."""
+
+    def __init__(self, folder):
+        self._mosquitto = Mosquitto(folder)
+        self._link = PoorLink(self._mosquitto.port, window=32)
+        self.url, self.port, self.log = self._link.url, self._mosquitto.port, self._mosquitto.log
+
+    def stop(self):
+        with self._link:
+            self._mosquitto.stop()
+
+
 def _installed(name):
     if not os.environ.get("TEST_BROKERS"):
         pytest.skip(f"scripts/test-brokers installs {name}")
@@ -64,13 +78,13 @@ def _installed(name):
 
 
 class RabbitMq(_Server):
-    def __init__(self, folder):
+    def __init__(self, folder, extra=""):
         home = _installed("rabbitmq")
         super().__init__(folder)
         (folder / "plugins").write_text("[rabbitmq_mqtt].\n")
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp = none\nmqtt.listeners.tcp.1 = 127.0.0.1:{self.port}\n"
-            "distribution.listener.interface = 127.0.0.1\n"
+            f"distribution.listener.interface = 127.0.0.1\n{extra}\n"
         )
         environment = os.environ | {
             "PATH": f"{home}/bin:{os.environ['PATH']}",

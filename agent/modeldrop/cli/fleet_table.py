@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from modeldrop.cli.terminal import aligned, counted
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.status import ModelHealth, ModelStatus, Serving, Update
 from modeldrop.protocol.text import printable
@@ -28,10 +28,11 @@ def lines(devices: Sequence[Device], tuning: bool) -> Iterator[str]:
 def summary(fleet: Snapshot, shown: int) -> Iterator[str]:
     devices = fleet.devices.values()
     if not devices:
-        yield (
-            "The broker shows no device. Check the prefix and this user's rights; where wildcards "
-            "bring no retained messages, list `devices` and `models` in the config."
-        )
+        if not fleet.problem:
+            yield (
+                "The broker shows no device. Check the prefix and this user's rights; where "
+                "wildcards bring no retained messages, list `devices` in the config."
+            )
         return
     drifting = sum(bool(device.drift) for device in devices)
     yield (

@@ -15,7 +15,7 @@ from typer import Option
 from modeldrop.cli import fleet_table
 from modeldrop.cli.options import Broker, Group, Json, grouped
 from modeldrop.cli.terminal import emit_json, out, warn
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.errors import Code, Unavailable
 

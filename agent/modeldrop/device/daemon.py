@@ -17,6 +17,7 @@ from modeldrop.device.model.desired import Trust
 from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.store import Store
+from modeldrop.device.subscriptions import DeploymentSubscriptions
 from modeldrop.device.telemetry.events import Events, RetainedPublisher
 from modeldrop.device.telemetry.status import Presence
 from modeldrop.protocol.errors import Code, Rejected
@@ -77,6 +78,11 @@ class Daemon:
             self.host, state_dir, self.updates, self.intake, self.snapshots, lambda: self._keys
         )
         self.intake.on_change = self._intake_changed
+        self._subscriptions = DeploymentSubscriptions(
+            config, device, self.updates, self._controllers.keys
+        )
+        self._subscriptions.on_change = self.presence.health.changed
+        self.presence.broker_problems = self._subscriptions.problems
         self._home_assistant = None
         if config.home_assistant:
             from modeldrop.device.telemetry.homeassistant import HomeAssistant
@@ -90,7 +96,7 @@ class Daemon:
         for model in stored:
             self._add(model)
         self.updates.subscribe([self.presence.topic], qos=0)
-        self._subscribe()
+        self._subscriptions.subscribe()
 
     async def run(self) -> None:
         """Serve until `stopping` is set, then finish the jobs in hand."""
@@ -100,6 +106,7 @@ class Daemon:
             ]
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
             others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
+            others.append(group.create_task(self._subscriptions.run()))
             if self._home_assistant:
                 others.append(group.create_task(self._home_assistant.run()))
             await self.stopping.wait()
@@ -128,7 +135,7 @@ class Daemon:
         if others := [name for name in fields if name != "trust"]:
             log.warning("a change of %s takes a restart", ", ".join(others))
         self.presence.status.changed()
-        self._subscribe()
+        self._subscriptions.subscribe()
         for controller in self._controllers.values():
             controller.trust(self._keys)
 
@@ -144,10 +151,6 @@ class Daemon:
         for session in self.intake.sessions:
             if session.link:
                 await session.flushed()
-
-    def _subscribe(self) -> None:
-        models = self._config.models or ("+",)
-        self.updates.subscribe(self._topics.desired(t, m) for t in self._targets for m in models)
 
     def _add(self, model: str) -> ModelController:
         device, settings = self.host.device, self._config.for_model(model)
@@ -201,11 +204,13 @@ class Daemon:
         for report in (self.presence.status, self.presence.health, *self._reports.values()):
             report.changed(again=True)
         self._events.flush()
+        self._subscriptions.connected()
         self._tell_listeners()
 
     def _arrived(self, message: Message) -> None:
         address = self._topics.parse(message.topic)
         if address and address.kind in self._handlers:
+            self._subscriptions.on_message(address, message)
             self._handlers[address.kind](message, address)
 
     def _deployment_arrived(self, message: Message, address: Address) -> None:

@@ -8,7 +8,7 @@ from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
 from modeldrop.fleet.rollout.waves import winning_claim
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
 
 
 async def publish_and_confirm(
@@ -39,6 +39,11 @@ async def push(
 
 
 async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: Waiting) -> Outcome:
+    if version is None and (problem := ctx.view.problem):
+        raise Unavailable(
+            Code.INCOMPLETE_LISTING,
+            f"name a version (--to), since an unfinished rollout may be out of sight: {problem}",
+        )
     unfinished = steps.Steps.read(ctx)
     if unfinished.forward and version is None:
         if pin:

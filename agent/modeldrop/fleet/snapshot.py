@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from modeldrop.fleet.broker.view import Device, UnverifiedDeployment, View, Wanted
+from modeldrop.fleet.broker.device import Device, Wanted
+from modeldrop.fleet.broker.view import UnverifiedDeployment, View
 from modeldrop.fleet.deploy.confirm import DeviceState
 from modeldrop.fleet.rollout.steps import Steps, rollout_sequence
 from modeldrop.fleet.rollout.waves import wave_result, winning_claim

@@ -10,6 +10,8 @@ ALL = "all"
 MAX_TAIL_LEVELS = 3
 PROBE = "_probe"
 """Stands where a model's name would, and is not a valid one."""
+MODEL_LIST = "_models"
+"""Also not a valid name, so a reader of deployments that does not know it passes it over."""
 PROBE_PAYLOAD = b'{"probe": "modeldrop doctor"}'
 """What `doctor` sends to learn whether it may write a topic. Readers of that topic ignore it."""
 
@@ -130,6 +132,10 @@ class Topics:
 
     def desired(self, target: str, model: str) -> str:
         return self.build(target, "desired", model)
+
+    def model_list(self) -> str:
+        """Beside the deployments, where every ACL lets operators write and devices read."""
+        return self.desired(ALL, MODEL_LIST)
 
     def blob(self, model: str, sha256: str) -> str:
         return f"{self._root}blobs/{model}/{sha256}"

@@ -16,7 +16,7 @@ from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.telemetry import sensors
 from modeldrop.device.telemetry.events import RetainedPublisher
 from modeldrop.protocol.clock import wall_time
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.recipe import new_features
 from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
@@ -44,6 +44,7 @@ class Presence:
         self.problems: list[Problem] = []
         """Those that were found at the start, and belong to no model."""
         topics = Topics(host.config.prefix)
+        self.broker_problems: Callable[[], list[ModeldropError]] = list
         self.topic = topics.status(host.device)
         self.status = RetainedPublisher(session, self.topic, lambda: self._status(self._state))
         self.health = RetainedPublisher(
@@ -144,7 +145,7 @@ class Presence:
     def _health(self) -> Health:
         snapshots = self._snapshots()
         problems = [self._duplicate()] if self._has_duplicate() else []
-        errors = [*self._intake.problems(), *self._session.problems()]
+        errors = [*self._intake.problems(), *self._session.problems(), *self.broker_problems()]
         problems += dict.fromkeys(Problem(code=e.code, detail=e.message) for e in errors)
         problems += [*self.problems, *(p for model in snapshots.values() for p in model.problems)]
         return Health(

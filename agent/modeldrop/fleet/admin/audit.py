@@ -15,7 +15,7 @@ from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import TrustedKeys, peek, verify
 from modeldrop.protocol.status import Event
-from modeldrop.protocol.topics import ALL, Address, Topics
+from modeldrop.protocol.topics import ALL, MODEL_LIST, Address, Topics
 from modeldrop.transport.mqtt.codec import Message
 
 Record = dict[str, Any]
@@ -41,6 +41,8 @@ async def records(
     def on_message(address: Address, message: Message) -> None:
         if address.tail is None and address.kind == "events":
             add(_event(address, message.payload))
+        elif address.model == MODEL_LIST:
+            return
         elif address.kind == "desired" and message.payload and not message.retain:
             add(_deployment(address, message.payload, keys))
 

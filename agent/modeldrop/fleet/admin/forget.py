@@ -2,10 +2,11 @@
 
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import Connection, connect
-from modeldrop.fleet.broker.view import watch
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.fleet.broker.view import CUT_SHORT, watch
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.homeassistant import DiscoveryTopics
 from modeldrop.protocol.topics import device_target
+from modeldrop.transport.features import EXACT_ONLY
 from modeldrop.transport.mqtt.codec import Message
 
 
@@ -17,7 +18,14 @@ async def forget(config: Config, device: str) -> list[str]:
                 raise Rejected(
                     Code.CONFLICT, f"{device} is online, and would only report again: stop it first"
                 )
-        topics, models = connection.topics, config.models or ("+",)
+        if view.exact_only and config.home_assistant and not config.update_broker:
+            raise Rejected(
+                Code.INCOMPLETE_LISTING,
+                f"{EXACT_ONLY}, so entities cannot be found: delete the device in Home Assistant, "
+                "and forget it without home_assistant in the config",
+            )
+        topics = connection.topics
+        models = sorted(view.known_models()) if view.exact_only or config.models else ["+"]
         cleared = await _clear(
             connection,
             [
@@ -59,7 +67,12 @@ async def _retained(connection: Connection, filters: list[str]) -> list[str]:
 
     session.on_message = note
     try:
-        await connection.read_exact(filters)
+        await connection.read_exact(one for one in filters if "+" not in one)
+        if wildcards := [one for one in filters if "+" in one]:
+            listing = await connection.listing(wildcards)
+            session.unsubscribe(wildcards)
+            if not listing.complete:
+                raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
     finally:
         session.on_message = count
     return sorted(found)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import Connection, connect
-from modeldrop.fleet.broker.view import View, watch
+from modeldrop.fleet.broker.view import CUT_SHORT, View, watch
 from modeldrop.fleet.deploy.publish import reachable
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import peek, peek_lease
 from modeldrop.protocol.topics import Address, is_name
+from modeldrop.transport.features import EXACT_ONLY
 from modeldrop.transport.mqtt.codec import Message
 
 _QUIET_S = 0.5
@@ -57,16 +58,19 @@ class _Pruner:
 
     async def run(self, dry_run: bool) -> list[Pruned]:
         connection, everything = self._connection, self._topics.blob("+", "+")
-        self._view.complete &= await connection.listing([self._topics.pending("+", "+")], _QUIET_S)
-        self._view.require_complete()
+        if self._view.exact_only:
+            raise Rejected(Code.INCOMPLETE_LISTING, f"{EXACT_ONLY}, so its blobs cannot be listed")
         if connection.config.devices or connection.config.models:
             raise Rejected(
                 Code.INCOMPLETE_LISTING,
                 "prune needs wildcard listings, and `devices` or `models` in the config says that "
                 "this broker gives none",
             )
+        self._view.require_complete()
+        if not (await connection.listing([self._topics.pending("+", "+")], _QUIET_S)).complete:
+            raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
         # A short listing of blobs is safe: it only leaves some for the next time.
-        complete = await connection.listing([everything], _QUIET_S)
+        complete = (await connection.listing([everything], _QUIET_S)).complete
         connection.session.unsubscribe([everything])
         results = [await self._prune(model, dry_run) for model in sorted(self._sizes)]
         if not complete:

@@ -6,20 +6,22 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from modeldrop.config.settings import Config, Endpoint
-from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.fleet.broker.listing import Listing, ListingProof
+from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import ALL, PROBE_PAYLOAD, Address, Topics
 from modeldrop.transport.blobs import Blobs
 from modeldrop.transport.mqtt.codec import MAX_PACKET_BYTES, Message
-from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions, check_credentials
+from modeldrop.transport.mqtt.connect import ClientOptions, check_credentials
 from modeldrop.transport.mqtt.session import Session
+from modeldrop.transport.prober import Prober
 
 Handler = Callable[[Address, Message], None]
 
 STEP_TIMEOUT_S = 60.0
 """How long the broker may take over one small step, a reconnection included."""
 _EXACT_AT_ONCE = 32
-_QUEUE_ON_311 = 1000  # Mosquitto drops what exceeds its queue, and tells nobody
+QUIET_S = 0.08
 
 
 class Connection:
@@ -37,6 +39,7 @@ class Connection:
         self.blobs = Blobs(self.session, self.topics, patience_s=2.0)
         self._handlers: list[Handler] = []
         self._retained = 0
+        self._proof: ListingProof | None = None
         self._round_trip_s = 0.0
 
     @contextlib.contextmanager
@@ -61,31 +64,56 @@ class Connection:
         async with self.deadline():
             await self.session.settled()
         if denied := self.session.denied.intersection(filters):
+            error = self.session.denial(min(denied))
             self.session.unsubscribe(filters)
-            raise Rejected(
-                Code.BROKER_REFUSED, f"the broker denies a subscription to {min(denied)}"
-            )
+            raise error
 
-    async def listing(self, filters: Sequence[str], quiet_s: float = 0.08) -> bool:
-        """Subscribe, and let the retained messages come. False if there may have been more."""
-        if await self._list(filters, quiet_s):
-            return True
-        # The broker's limit is on what it sends at one time.
-        return len(filters) > 1 and all([await self._list([one], quiet_s) for one in filters])
+    async def listing(self, filters: Sequence[str], quiet_s: float = QUIET_S) -> Listing:
+        """Subscribe, and pass the retained messages to the handlers. The subscriptions stay."""
+        # QoS 1 suits a slow link. QoS 0 is outside the broker's window and the queue behind it.
+        link = self.session.link
+        for qos, pause_s in ((1, quiet_s), (0, 4 * quiet_s)):
+            listing = await self._list_twice(filters, qos, pause_s)
+            if listing.complete or link is not self.session.link:
+                return listing
+        if len(filters) == 1:
+            return listing
+        # A broker's limit is on what it has to send at one time.
+        parts = [await self.listing([one], quiet_s) for one in filters]
+        return Listing({t for part in parts for t in part.topics}, all(p.complete for p in parts))
 
-    async def _list(self, filters: Sequence[str], quiet_s: float) -> bool:
-        if not self._round_trip_s:
-            await self.round_trip()
-        session, before = self.session, self._retained
-        await self.subscribe(filters)
-        link, count = session.link, None
-        # MQTT does not mark the end of a listing, so silence must.
+    async def _list_twice(self, filters: Sequence[str], qos: int, quiet_s: float) -> Listing:
+        self._proof = proof = ListingProof()
+        try:
+            await self._time_round_trip()
+            link = self.session.link
+            await self.subscribe(filters, qos)
+            await self.wait_for_silence(quiet_s)
+            if marker := proof.repeat():
+                self.session.subscribe(filters, qos)
+                await self.subscribe([marker], qos)
+                await self.round_trip()
+                await self.wait_for_silence(quiet_s, unless=proof.holds)
+                if marker not in filters:
+                    self.session.unsubscribe([marker])
+            return Listing(proof.topics, proof.holds() and link is self.session.link)
+        finally:
+            self._proof = None
+
+    async def wait_for_silence(
+        self, quiet_s: float, unless: Callable[[], bool] = lambda: False
+    ) -> None:
+        """MQTT does not mark the end of retained messages, so wait until none has come lately."""
+        session, count = self.session, None
         while count != self._retained or (session.link and session.link.is_midway):
             count = self._retained
-            await asyncio.sleep(quiet_s + 2 * self._round_trip_s)
+            if not unless():
+                await asyncio.sleep(quiet_s + 2 * self._round_trip_s)
             await self.round_trip()
-        limit = RECEIVE_MAXIMUM if link and link.v5 else _QUEUE_ON_311
-        return self._retained - before < limit and link is session.link
+
+    async def _time_round_trip(self) -> None:
+        if not self._round_trip_s:
+            await self.round_trip()
 
     async def round_trip(self) -> None:
         """A broker or a network that has merely stalled answers this only after what it held."""
@@ -98,13 +126,19 @@ class Connection:
     async def read_exact(self, topics: Iterable[str]) -> None:
         """For brokers whose wildcards bring no retained messages, and that limit subscriptions."""
         wanted = list(topics)
+        await self._time_round_trip()
         for start in range(0, len(wanted), _EXACT_AT_ONCE):
             batch = wanted[start : start + _EXACT_AT_ONCE]
             before = self._retained
-            await self.listing(batch)
+            await self.subscribe(batch, qos=0)
+            await self.wait_for_silence(QUIET_S)
             self.session.unsubscribe(batch)
             if per_s := self.config.max_publishes_per_s:  # such a limit holds both ways
                 await asyncio.sleep((self._retained - before) / per_s)
+
+    def prober(self) -> Prober:
+        """A connection of its own, since a broker may hang up on what a probe tries."""
+        return Prober(self.config, self.session.identity.endpoint, f"modeldrop-{self.name}")
 
     async def retain(self, topic: str, payload: bytes, props: bytes = b"") -> None:
         """An empty payload clears the topic."""
@@ -113,6 +147,8 @@ class Connection:
 
     def _on_message(self, message: Message) -> None:
         self._retained += message.retain
+        if self._proof and not self._proof.record(message):
+            return
         if message.payload != PROBE_PAYLOAD and (address := self.topics.parse(message.topic)):
             if address.kind == "blobs":
                 self.blobs.arrived(message)

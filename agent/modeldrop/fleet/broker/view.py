@@ -4,36 +4,32 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from modeldrop.fleet.broker.connection import Connection
+from modeldrop.fleet.broker.connection import QUIET_S, Connection
+from modeldrop.fleet.broker.device import Device
 from modeldrop.protocol.deployment import Claim, Deployment
-from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.model_list import MAX_LISTED_MODELS, listed_models
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import TrustedKeys, peek, verify
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Event, Health, ModelStatus, Status
-from modeldrop.protocol.topics import ALL, Address, device_target, is_name, targets_of
+from modeldrop.protocol.topics import ALL, PROBE, Address, device_target, is_name
+from modeldrop.transport.features import EXACT_ONLY, NO_RETAINED, Retention, probe_retention
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connection import Link
 
 MAX_REPORT_BYTES = 256 * 1024
-_MISSED_HEALTH_MESSAGES = 3
-_CUT_SHORT = (
-    "the broker may have cut its listing short: use MQTT 5, name `devices` and `models` in the "
-    "config, or split a fleet of more than 65,000 between prefixes"
+CUT_SHORT = (
+    "the broker may have cut its listing short: raise its queue for each client (Mosquitto: "
+    "max_queued_messages), name `devices` and `models` in the config, or split the fleet between "
+    "prefixes"
 )
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What the deployments on the broker ask of a device. A removal has no version."""
-
-    version: str | None
-    release: str | None
-    target: str
-    sequence: int
-    pin: bool
+_DEVICES_UNKNOWN = (
+    f"{EXACT_ONLY}, so a device is seen only when it next reports: name the fleet's `devices` in "
+    "the config"
+)
 
 
 @dataclass(frozen=True)
@@ -45,66 +41,22 @@ class UnverifiedDeployment:
     key_id: str = ""
 
 
-@dataclass
-class Device:
-    """What one device last said about itself."""
+class Scope(NamedTuple):
+    """What a command is about. These are read by name wherever a listing may have missed them."""
 
-    name: str
-    status: Status | None = None
-    health: Health | None = None
-    models: dict[str, ModelStatus] = field(default_factory=dict)
-    last_seen: float | None = None
-    """The Unix time of its last health message, where that can be told."""
-    unreadable: dict[str, str] = field(default_factory=dict)
-    """What is wrong with each of its messages that could not be read, by topic."""
-    wanted: dict[str, Wanted] = field(default_factory=dict)
-
-    @property
-    def state(self) -> str:
-        """`online`, `stopped`, `offline`, `unknown`, or `silent`: online with no fresh health."""
-        if self.status is None:
-            return "unknown"
-        if self.status.state != "online":
-            return self.status.state if self.status.state in ("stopped", "offline") else "unknown"
-        age_s = time.time() - self.last_seen if self.last_seen else 0
-        fresh = self.health and age_s <= _MISSED_HEALTH_MESSAGES * self.health.interval_s + 5
-        return "online" if fresh else "silent"
-
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return targets_of(self.name, self.status.groups if self.status else ())
-
-    @property
-    def drift(self) -> list[str]:
-        """The models of which it does not serve what is wanted."""
-        served = {name: m.serving.release for name, m in self.models.items() if m.serving}
-        return [
-            name for name, desired in self.wanted.items() if served.get(name) != desired.release
-        ]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "device": self.name,
-            "state": self.state,
-            "last_seen": self.last_seen,
-            "status": self.status.model_dump(mode="json") if self.status else None,
-            "health": self.health.model_dump(mode="json") if self.health else None,
-            "models": {name: m.model_dump(mode="json") for name, m in sorted(self.models.items())},
-            "wanted": {name: asdict(desired) for name, desired in self.wanted.items()},
-            "drift": self.drift,
-            "unreadable": self.unreadable,
-        }
+    device: str | None = None
+    """Other devices' reports are left out."""
+    model: str | None = None
+    target: str | None = None
 
 
 class View:
     """Make one with `watch`."""
 
-    def __init__(
-        self, connection: Connection, device: str | None, model: str | None, quiet_s: float
-    ) -> None:
+    def __init__(self, connection: Connection, scope: Scope, quiet_s: float) -> None:
         self.connection = connection
-        self._device, self._model, self._quiet_s = device, model, quiet_s
-        topics, who = connection.topics, device or "+"
+        self._scope, self._quiet_s = scope, quiet_s
+        topics, who = connection.topics, scope.device or "+"
         self.filters = [
             *(topics.desired(target, "+") for target in (ALL, "groups/+", "devices/+")),
             *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
@@ -112,8 +64,13 @@ class View:
         self.devices: dict[str, Device] = {}
         self.desired: dict[str, dict[str, bytes]] = {}
         """Envelopes, by model and then by target."""
-        self.complete = True
-        """False if the broker may have cut the listing short."""
+        self.listed_models: frozenset[str] = frozenset()
+        """What the broker's list of models names now."""
+        self.ever_listed: set[str] = set()
+        self._gap: str | None = None
+        self._retention: Retention | None = None
+        self._read: set[str] = set()
+        self._event_sources: set[str] = set()
         self.on_event: Callable[[Event], None] = lambda event: None
         self._changed = asyncio.Event()
         self._listed_on: Link | None = None
@@ -126,25 +83,98 @@ class View:
         session = self.connection.session
         if not self.is_current():
             return f"the connection to {session.identity.endpoint} is lost, so this is out of date"
-        return None if self.complete else _CUT_SHORT
+        return self._gap
+
+    @property
+    def exact_only(self) -> bool:
+        """Whether the broker was found to give retained messages only for exact topics."""
+        return self._retention is Retention.EXACT_ONLY
+
+    @property
+    def uses_model_list(self) -> bool:
+        return self.exact_only and not self.connection.config.models
 
     async def catch_up(self) -> None:
         """List the fleet again after each reconnection: topics may have been cleared meanwhile."""
-        connection, config = self.connection, self.connection.config
+        connection = self.connection
         while not self.is_current():
             if self._listed_on:
                 async with connection.deadline():
                     await connection.session.settled()
                 # Let the listing that the reconnection has brought about come to its end.
-                await connection.listing([], self._quiet_s)
-            for known in (self.devices, self.desired, self._verified, self._peeked):
+                await connection.wait_for_silence(self._quiet_s)
+            for known in (self.devices, self.desired, self._verified, self._peeked, self._read):
                 known.clear()
             link = connection.session.link
-            self.complete = await connection.listing(self.filters, self._quiet_s)
-            if config.devices or config.models:
-                devices = [self._device] if self._device else list(config.devices)
-                await _read_listed(self, devices, self._model)
+            await self._list()
             self._listed_on = link or self._listed_on
+        if self.exact_only:
+            await self._read_by_name()
+
+    async def _list(self) -> None:
+        connection, config, scope = self.connection, self.connection.config, self._scope
+        listing = await connection.listing(self.filters, self._quiet_s)
+        # An empty fleet looks the same as a broker that gives nothing for wildcards.
+        if listing.topics <= set(self.filters) and not (config.devices and config.models):
+            self._retention = self._retention or await self._find_retention()
+            if self._retention is Retention.NONE:
+                self._retention = None
+                raise Rejected(Code.BROKER_REFUSED, NO_RETAINED)
+            if self._retention is Retention.ALL and (self.devices or self.desired):
+                listing = await connection.listing(self.filters, self._quiet_s)  # it was only slow
+        if self.exact_only or not listing.complete or config.devices or config.models:
+            await self._read_by_name()
+        knows_devices = scope.device or config.devices
+        if self.exact_only:
+            self._gap = None if knows_devices else _DEVICES_UNKNOWN
+        else:
+            read_by_name = knows_devices and (scope.model or config.models)
+            self._gap = None if listing.complete or read_by_name else CUT_SHORT
+
+    async def _find_retention(self) -> Retention | None:
+        connection, topics = self.connection, self.connection.topics
+        if not connection.session.capabilities.retain:
+            return Retention.NONE
+        with contextlib.suppress(ModeldropError):
+            async with connection.prober() as prober:
+                probe = topics.pending(PROBE, connection.name)
+                if found := await probe_retention(prober, probe):
+                    return found
+        # A login that may not write can still tell by the list, which the wildcard did not bring.
+        if not connection.config.models:
+            await connection.read_exact([topics.model_list()])
+        return Retention.EXACT_ONLY if self.listed_models else None
+
+    async def _read_by_name(self) -> None:
+        """What is read may name more to read: a device's groups, and the models that it has."""
+        while unread := self._known_topics() - self._read:
+            await self.connection.read_exact(sorted(unread))
+            self._read |= unread
+
+    def _known_topics(self) -> set[str]:
+        config, topics, scope = self.connection.config, self.connection.topics, self._scope
+        names = {scope.device} if scope.device else set(config.devices)
+        if self.exact_only and not scope.device:
+            names |= self.devices.keys() | self._event_sources
+        targets = {ALL, scope.target or ALL, *map(device_target, names)}
+        targets.update(
+            t for name in names & self.devices.keys() for t in self.devices[name].targets
+        )
+        models = self.known_models()
+        return {
+            *([topics.model_list()] if self.uses_model_list else []),
+            *(topic for name in names for topic in (topics.status(name), topics.health(name))),
+            *(topics.model(name, model) for name in names for model in models),
+            *(topics.desired(target, model) for target in targets for model in models),
+        }
+
+    def known_models(self) -> set[str]:
+        """The models whose topics are read by name."""
+        models = {*self.connection.config.models, *filter(None, [self._scope.model])}
+        if self.uses_model_list:
+            reported = {n for d in self.devices.values() if d.health for n in d.health.models}
+            models |= {*self.listed_models, *sorted(filter(is_name, reported))[:MAX_LISTED_MODELS]}
+        return models
 
     def is_current(self) -> bool:
         return self._listed_on is not None and self._listed_on is self.connection.session.link
@@ -175,8 +205,8 @@ class View:
                     yield seen
 
     def require_complete(self) -> None:
-        if not self.complete:
-            raise Unavailable(Code.INCOMPLETE_LISTING, _CUT_SHORT)
+        if self._gap:
+            raise Unavailable(Code.INCOMPLETE_LISTING, self._gap)
 
     async def wait_for_change(self, began: float, ends: float) -> None:
         """Wait for a change, until `ends` at most. The caller began its last pass at `began`."""
@@ -201,7 +231,13 @@ class View:
                 known.pop((address.model, address.target), None)
             if message.payload:
                 by_target[address.target] = message.payload
+        elif message.topic == self.connection.topics.model_list():
+            self.listed_models = listed_models(message.payload)
+            if len(self.ever_listed) < MAX_LISTED_MODELS:
+                self.ever_listed |= self.listed_models
         elif address.kind == "events":
+            if self.exact_only and is_name(address.device):
+                self._event_sources.add(address.device)
             with contextlib.suppress(Rejected):
                 event = Event.decode(message.payload[:MAX_REPORT_BYTES])
                 # Take the device's name from the topic, which the ACL guards, not the payload.
@@ -260,27 +296,14 @@ async def watch(
     *,
     device: str | None = None,
     model: str | None = None,
-    quiet_s: float = 0.08,
+    target: str | None = None,
+    quiet_s: float = QUIET_S,
 ) -> AsyncIterator[View]:
-    """One view a connection. `device` narrows the reports; `model` joins the config's list."""
-    view = View(connection, device, model, quiet_s)
+    """One view for each connection. `Scope` explains the arguments."""
+    view = View(connection, Scope(device, model, target), quiet_s)
     with connection.handling(view.on_message):
         try:
             await view.catch_up()
             yield view
         finally:
             connection.session.unsubscribe(view.filters)
-
-
-async def _read_listed(view: View, devices: list[str], model: str | None) -> None:
-    connection, topics = view.connection, view.connection.topics
-    models = {*connection.config.models, *([model] if model else [])}
-    reports = (topic for d in devices for topic in (topics.status(d), topics.health(d)))
-    await connection.read_exact(reports)
-    targets = {ALL, *map(device_target, devices)}
-    targets.update(target for device in view.devices.values() for target in device.targets)
-    await connection.read_exact(
-        [topics.model(device, name) for device in devices for name in models]
-        + [topics.desired(target, name) for target in targets for name in models]
-    )
-    view.complete |= bool(connection.config.devices and connection.config.models)

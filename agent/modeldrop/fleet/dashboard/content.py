@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.status import Health, ModelHealth, ModelStatus

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.text import printable
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, Self
 
-from modeldrop.fleet.broker.view import Device, View
+from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
@@ -268,7 +269,9 @@ class Confirmation:
                 self._outcome("failed", devices),
             )
         if done >= enough and not busy and self._view.is_current():
-            self._view.require_complete()
+            # Where only exact topics can be read, each addressed device is seen as it reports.
+            if not self._view.exact_only:
+                self._view.require_complete()
             return self._outcome("done", devices)
         if not out_of_time:
             return None

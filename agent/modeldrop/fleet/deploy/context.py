@@ -58,14 +58,19 @@ async def open_context(
     kind, _, name = check_target(target).partition("/")
     check_name(model, "model")
     only = name if kind == "devices" and not wide else None
-    async with connect(config) as connection, watch(connection, device=only, model=model) as view:
+    async with (
+        connect(config) as connection,
+        watch(connection, device=only, model=model, target=target) as view,
+    ):
         ctx, devices = DeployContext(view, signer, target, model, notify), view.addressed(target)
-        if devices and not any(d.status and signer.id in d.status.keys for d in devices):
+        if view.problem:
+            ctx.note(view.problem)
+        elif devices and not any(d.status and signer.id in d.status.keys for d in devices):
             raise Rejected(
                 Code.UNTRUSTED_KEY,
                 f"none of the {len(devices)} device(s) of {target} trusts key {signer.id}, "
                 "so nothing was published",
             )
-        if not any(device.state == "online" for device in devices):
+        elif not any(device.state == "online" for device in devices):
             ctx.note(f"no device of {target} is online")
         yield ctx

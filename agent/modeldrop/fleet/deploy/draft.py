@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from modeldrop.fleet.broker.view import Device, View
+from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.release.build import default_version
 from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, ReleaseRef, winner

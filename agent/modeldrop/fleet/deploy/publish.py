@@ -19,6 +19,7 @@ from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.build import BuiltRelease
 from modeldrop.protocol.deployment import Deployment, Lease
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.model_list import MAX_LISTED_MODELS, ModelList
 from modeldrop.protocol.release import Release, decode_index
 from modeldrop.protocol.signing import sign, verify
 from modeldrop.transport.mqtt import codec
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 LEASE_S = 3600
 _UPLOADS_AT_ONCE = 8
+_DOTS = "; on RabbitMQ and NATS, use no '.' in a name"
 _READ_BACK_S = STEP_TIMEOUT_S / 6
 
 
@@ -128,7 +130,8 @@ async def upload(
             Code.BROKER_REFUSED,
             f"the broker did not keep a blob of {blobs[largest].size} bytes: it must allow "
             "retained messages of that size, and let this user write and read "
-            + connection.topics.blob("+", "+"),
+            + connection.topics.blob("+", "+")
+            + (_DOTS if "." in model else ""),
         ) from None
     return total
 
@@ -182,11 +185,42 @@ async def release_uploaded(
         yield repair
 
 
+async def _add_to_model_list(view: View, model: str) -> None:
+    """Tell late devices which deployments to ask for.
+
+    Every name that the list was seen to have is kept, so concurrent pushes lose none.
+    """
+    topic, ends = view.connection.topics.model_list(), time.monotonic() + _READ_BACK_S
+    deployed = {name for name, by_target in view.desired.items() if by_target}
+    while not (names := {model, *deployed, *view.ever_listed}) <= view.listed_models:
+        if len(names) > MAX_LISTED_MODELS:
+            raise Rejected(
+                Code.TOO_LARGE,
+                f"{topic} lists {MAX_LISTED_MODELS} models at most: clear it and push those in "
+                "use again, or name `models` in the config of devices and operators",
+            )
+        if time.monotonic() > ends:
+            raise _not_kept("the list of models", topic)
+        await view.connection.retain(topic, ModelList(models=tuple(sorted(names))).encode())
+        await view.connection.round_trip()
+        if not names <= view.listed_models:
+            await asyncio.sleep(0.2)
+
+
+def _not_kept(what: str, topic: str) -> Rejected:
+    hint = _DOTS if "." in topic else ""
+    return Rejected(
+        Code.BROKER_REFUSED, f"the broker did not keep {what}: check the ACL of {topic}{hint}"
+    )
+
+
 async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     """Sign and retain a deployment, wait until the broker shows it, and return its envelope."""
     target, model, envelope = deployment.target, deployment.model, sign(deployment, signer.private)
     own = verify(envelope, target=target, model=model, keys=signer.trusted)
     topic = view.connection.topics.desired(target, model)
+    if view.uses_model_list:
+        await _add_to_model_list(view, model)
     ends, overwritten = 0.0, envelope
     while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
         with contextlib.suppress(Rejected):
@@ -200,10 +234,7 @@ async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
             ends = ends or time.monotonic() + _READ_BACK_S
             continue
         if time.monotonic() > ends:
-            raise Rejected(
-                Code.BROKER_REFUSED,
-                f"the broker did not keep the deployment: check the ACL of {topic}",
-            )
+            raise _not_kept("the deployment", topic)
         await view.changed(0.1)
     else:
         return envelope

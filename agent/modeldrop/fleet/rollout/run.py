@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.deploy import preflight, publish
 from modeldrop.fleet.deploy.confirm import (
     Confirmation,
@@ -211,6 +211,7 @@ class _Rollout:
         ends = time.monotonic() + timeout_s
         while True:
             await self._view.catch_up()
+            self._view.require_complete()
             began = time.monotonic()
             self._refresh()
             if self._is_over():

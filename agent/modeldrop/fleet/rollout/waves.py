@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from modeldrop.fleet.broker.view import Device
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.deploy.confirm import DeviceOutcome, DeviceState, device_outcome
 from modeldrop.fleet.deploy.draft import failed_releases
 from modeldrop.fleet.deploy.signer import Signer

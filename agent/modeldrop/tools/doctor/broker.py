@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.protocol.topics import Topics
+from modeldrop.tools.doctor import features
 from modeldrop.tools.doctor.echoes import Echoes, check_stated_size
 from modeldrop.tools.doctor.findings import Finding, failed, ok
-from modeldrop.tools.doctor.prober import Prober
 from modeldrop.tools.doctor.rights import Right, RightsCheck, job_rights, update_rights
 from modeldrop.tools.doctor.tls import check_route
+from modeldrop.transport.features import probe_retention, probe_sharing
 from modeldrop.transport.mqtt.connect import check_credentials
+from modeldrop.transport.prober import Prober
 
 
 async def check_brokers(
@@ -50,9 +52,19 @@ async def _check(
     measure: bool,
 ) -> AsyncIterator[Finding]:
     probe = Topics(config.prefix).probe(device)
+    async with Prober(config, endpoint, device) as prober:
+        yield ok("broker", f"{endpoint} speaks MQTT {'5' if prober.link.v5 else '3.1.1'}")
+        for lack in prober.session.capabilities.lacking(qos=1, filters=["#"]):
+            yield features.lacking("features", lack.message)
+        if endpoint == Endpoint.parse(config.broker):
+            sharing = await probe_sharing(prober, probe)
+            yield features.check_sharing(sharing)
+            if sharing is False:  # the ACL would take the blame
+                rights = [r for r in rights if not (r.subscription or "").startswith("$share/")]
+        if endpoint == Endpoint.parse(config.update_broker or config.broker):
+            yield features.check_retention(await probe_retention(prober, probe), config)
     async with contextlib.AsyncExitStack() as stack:
         ours = await stack.enter_async_context(Prober(config, endpoint, device))
-        yield ok("broker", f"{endpoint} speaks MQTT {'5' if ours.link.v5 else '3.1.1'}")
         observer = None
         if operator:
             try:

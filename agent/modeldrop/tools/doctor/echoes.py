@@ -7,8 +7,8 @@ import time
 from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.protocol.release import MAX_BLOB_BYTES
 from modeldrop.tools.doctor.findings import Finding, failed, ok, size, unproved, warning
-from modeldrop.tools.doctor.prober import Prober
 from modeldrop.transport.mqtt.codec import MAX_PACKET_BYTES
+from modeldrop.transport.prober import Prober
 
 _PIECE_BYTES = MAX_BLOB_BYTES + 256  # with a blob's longer topic
 _SIZES = (_PIECE_BYTES, 256 << 10, 1 << 20)

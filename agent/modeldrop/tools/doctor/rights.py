@@ -24,7 +24,7 @@ from modeldrop.protocol.topics import (
     wildcard_levels,
 )
 from modeldrop.tools.doctor.findings import Finding, failed, ok, unproved, warning
-from modeldrop.tools.doctor.prober import Prober
+from modeldrop.transport.prober import Prober
 
 
 @dataclass

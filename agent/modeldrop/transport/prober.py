@@ -9,7 +9,7 @@ from typing import Self
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
-from modeldrop.transport.mqtt.codec import Message
+from modeldrop.transport.mqtt.codec import Message, properties
 from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions
 from modeldrop.transport.mqtt.connection import Link
 from modeldrop.transport.mqtt.session import Session
@@ -17,10 +17,11 @@ from modeldrop.transport.mqtt.session import Session
 _SILENCE_S = 3.0
 _MAX_PAYLOAD_BYTES = 64 * 1024
 _MAX_TOPICS = 1024
+_EXPIRY_S = 60
 
 
 class Prober:
-    """A clean session with no will, under a client id of its own. It retains nothing."""
+    """A clean session with no will, under a client id of its own."""
 
     session: Session
     link: Link
@@ -39,6 +40,11 @@ class Prober:
     def timeout_s(self) -> float:
         """After this much silence, nothing is coming."""
         return _SILENCE_S + 4 * self._slowest_s
+
+    @property
+    def gap_s(self) -> float:
+        """The longest pause between two messages that the broker sends together."""
+        return 0.5 + 4 * self._slowest_s
 
     async def __aenter__(self) -> Self:
         await self._open()
@@ -65,9 +71,17 @@ class Prober:
         self._granted.append(topic_filter)
         return True
 
-    async def publish(self, topic: str, payload: bytes) -> bool:
-        """False if the broker refuses. On MQTT 3.1.1 it has no way to say so."""
-        return await self._answered(self.session.send(topic, payload, retain=False))
+    def unsubscribe(self, topic_filter: str) -> None:
+        self._granted = [granted for granted in self._granted if granted != topic_filter]
+        self.session.unsubscribe([topic_filter])
+
+    async def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
+        """False if the broker refuses. On MQTT 3.1.1, or at QoS 0, it has no way to say so."""
+        props = properties(expiry_s=_EXPIRY_S)
+        if not self.session.capabilities.max_qos:
+            self.session.publish(topic, payload, qos=0, retain=retain, props=props)
+            return True
+        return await self._answered(self.session.send(topic, payload, retain=retain, props=props))
 
     async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
         with contextlib.suppress(TimeoutError):
