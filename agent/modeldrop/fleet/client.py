@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from modeldrop.config.loading import load_config
-from modeldrop.fleet import commands
+from modeldrop.fleet import commands, sync_bridge
 from modeldrop.fleet.admin import audit
 from modeldrop.fleet.admin.forget import forget
 from modeldrop.fleet.admin.history import Entry, history
 from modeldrop.fleet.admin.prune import Pruned, prune
 from modeldrop.fleet.broker.connection import connect
-from modeldrop.fleet.broker.view import Device, watch
+from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.view import watch
 from modeldrop.fleet.deploy import preflight
 from modeldrop.fleet.deploy.confirm import Outcome, Until, Waiting
 from modeldrop.fleet.deploy.context import DeployContext, open_context
@@ -35,7 +36,6 @@ from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout.run import RolloutOptions, roll_out
 from modeldrop.fleet.rollout.waves import parse_waves
 from modeldrop.fleet.snapshot import Snapshot, snapshot
-from modeldrop.fleet.sync_bridge import LoopThread
 from modeldrop.protocol.deployment import RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.topics import check_name, check_target, device_target, group_target
@@ -56,7 +56,7 @@ class Client:
         self, broker: str | None = None, *, config: StrPath | None = None, **settings: Any
     ) -> None:
         self._config = load_config(optional_path(config), {"broker": broker, **settings})
-        self._loop_thread = LoopThread()
+        self._loop_thread = sync_bridge.LoopThread()
         self._resources = contextlib.AsyncExitStack()
         self._requester: JobRequester | None = None
         self._connecting = asyncio.Lock()
@@ -68,7 +68,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Cancel what is unfinished, and disconnect."""
+        """Disconnect. Unfinished calls, in any thread, fail with the code `closed`."""
         self._loop_thread.close(self._resources.aclose)
 
     def infer(
@@ -86,9 +86,12 @@ class Client:
         A job is an array, arrays by input name, or a file as its path or its bytes. `parameters`
         are the request's, such as `sequence_id` or `dequantize`.
         """
-        return self.submit(
-            model, job, device=device, group=group, parameters=parameters, timeout=timeout
-        ).result()
+        self._loop_thread.check_may_block()
+        return sync_bridge.wait(
+            self.submit(
+                model, job, device=device, group=group, parameters=parameters, timeout=timeout
+            )
+        )
 
     def submit(
         self,
@@ -100,7 +103,10 @@ class Client:
         parameters: Mapping[str, Any] | None = None,
         timeout: float = 30.0,
     ) -> concurrent.futures.Future[Result]:
-        """`infer` without the wait. Jobs are sent in order, and any number may be submitted."""
+        """`infer` without the wait. Jobs are sent in order, and any number may be submitted.
+
+        Done-callbacks run one at a time, on a thread from which they may call the client.
+        """
         if device is not None and group is None:
             target = device_target(check_name(device, "device"))
         elif group is not None and device is None:

@@ -57,6 +57,7 @@ class Code(StrEnum):
     CONFLICT = "conflict"
     NOT_FOUND = "not_found"
     INCOMPLETE_LISTING = "incomplete_listing"
+    CLOSED = "closed"
 
 
 class ModeldropError(Exception):
