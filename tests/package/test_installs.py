@@ -4,8 +4,10 @@ import os
 import site
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from rigs.corpus import ROOT
 from rigs.fleet import COMMAND
@@ -52,3 +54,15 @@ def test_device_on_tflite_runtime_runs_the_main_job(fleet, affine):
         pytest.skip("scripts/test makes the tflite-runtime environment, on Python 3.11")
     pi = run_main_job(fleet, affine, [python, "-m", "modeldrop"], COMMAND)
     assert pi.status()["runtimes"] == {"litert": "2.14.0"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "runtime"),
+    [("aarch64", "ai-edge-litert"), ("armv7l", "tflite-runtime"), ("armv8l", "tflite-runtime")],
+)
+def test_pip_is_asked_for_the_runtime_that_the_machine_has_wheels_of(machine, runtime):
+    """armv8l is 32-bit Raspberry Pi OS on a 64-bit kernel, under `linux32`."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    facts = {"platform_machine": machine}
+    wanted = {r.name for r in map(Requirement, listed) if not r.marker or r.marker.evaluate(facts)}
+    assert wanted & {"ai-edge-litert", "tflite-runtime"} == {runtime}

@@ -1,6 +1,7 @@
 """Operators' commands on an imitated macOS or Windows, against a device on Linux."""
 
 import asyncio
+import importlib.util
 import io
 import json
 import os
@@ -21,6 +22,7 @@ from modeldrop.pool.process import Worker
 from modeldrop.worker.ipc import JobInfo, Kind
 from rigs import models
 from rigs.fleet import COMMAND, clean_environment
+from rigs.pictures import quadrants, saved
 from rigs.waiting import until
 from rigs.worker import load_of
 
@@ -45,6 +47,8 @@ def test_operator_commands_need_nothing_of_linux(fleet, affine, tmp_path, to_wor
 
     fleet.cli("keygen", tmp_path / "new.key")
     fleet.cli("inspect", affine(2))
+    predicted = json.loads(fleet.cli("predict", affine(2), job, "--json").stdout)
+    assert predicted["outputs"][0]["data"] == [2] * 4
     fleet.cli("push", affine(2), *release, "--group", "g", "--sample", job, "--wait", "active")
     assert answer() == 2
     fleet.cli("promote", "m", "--from", "g", "--all")
@@ -89,6 +93,23 @@ def test_models_are_compiled_and_timed_there(fleet, affine, tmp_path, to_worksta
     fleet.cli("compile", affine(2), "--to", "mnn", "-o", tmp_path / "m.mnn")
     timed = json.loads(fleet.cli("bench", tmp_path / "m.mnn", "--cpus", "1", "--json").stdout)
     assert [timing["runtime"] for timing in timed["timings"]] == ["mnn"]
+
+
+def test_models_are_evaluated_there(fleet, tmp_path, to_workstation):
+    model = models.fixed(tmp_path / "m.tflite", [1, 8, 8, 3], {"p": np.eye(2, dtype="f4")[:1]})
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    for label in ("cat", "dog"):
+        (tmp_path / "data" / label).mkdir(parents=True)
+        (tmp_path / "data" / label / "1.png").write_bytes(saved(quadrants(8, 8), "PNG"))
+    to_workstation()
+    done = fleet.cli("eval", model, tmp_path / "data", "--labels", tmp_path / "labels.txt")
+    assert "50" in done.stdout
+
+
+def test_tvm_there_asks_for_a_board(fleet, affine, tmp_path, to_workstation):
+    if not importlib.util.find_spec("tvm"):
+        pytest.skip("TVM is not installed")
+    to_workstation()
     native = fleet.cli("compile", affine(2), "--to", "tvm", "-o", tmp_path / "m.so", expect=1)
     assert "name the board with --target" in native.stderr
 

@@ -39,6 +39,7 @@ class Worker(asyncio.BufferedProtocol):
     """Make one with `start`, and always `stop` it."""
 
     loaded: ipc.Loaded
+    _cause: Failure
     _transport: asyncio.Transport
 
     def __init__(self, child: Child, limits: ipc.Limits) -> None:
@@ -80,6 +81,9 @@ class Worker(asyncio.BufferedProtocol):
         )
         try:
             await asyncio.shield(connecting)
+            if not worker.alive:
+                await worker._ended.wait()
+                raise error_for(*worker._cause[:2])
             worker.loaded = (await worker.call(Kind.LOAD, load, timeout_s=timeout_s)).meta
         except BaseException:
             await worker.stop()
@@ -208,7 +212,7 @@ class Worker(asyncio.BufferedProtocol):
         self._process.kill()
         status = await asyncio.to_thread(self._process.wait)
         output = self._child.last_output()
-        failure = self._killed_for or self._explain(status, output)
+        failure = self._cause = self._killed_for or self._explain(status, output)
         pending, self.pending = self.pending, deque()
         self.died_busy = bool(pending)
         self._ended.set()
