@@ -127,7 +127,8 @@ class DeploymentSubscriptions:
         if not self._got_retained and self._session.capabilities.retain:
             async with Prober(config, self._session.identity.endpoint, device) as prober:
                 self._retention = await features.read_retained(prober, topics.status(device))
-        if config.groups and (config.update_broker or not v5):
+        if config.groups and v5 and not config.update_broker:
+            self._shares = self._session.capabilities.shared_subscriptions
+        elif config.groups:
             async with Prober(config, Endpoint.parse(config.broker), device) as prober:
-                if not prober.link.v5:
-                    self._shares = await features.probe_sharing(prober, topics.probe(device))
+                self._shares = await features.probe_sharing(prober, topics.probe(device))

@@ -42,14 +42,16 @@ async def read_retained(prober: Prober, topic: str) -> Retention | None:
     """Read a topic on which a message was retained, through a wildcard and then by its name."""
     copies: list[Message] = []
     prober.on_message = lambda m: copies.append(m) if m.retain and m.topic == topic else None
-    if not (
-        await prober.subscribe(f"{topic.rpartition('/')[0]}/+") and await prober.subscribe(topic)
-    ):
+    if not await prober.subscribe(f"{topic.rpartition('/')[0]}/+"):
+        return None
+    if await prober.until(lambda: copies, prober.gap_s):
+        return Retention.ALL
+    if not await prober.subscribe(topic):
         return None
     if not await prober.until(lambda: copies, prober.timeout_s):
         return None if prober.link.closed.done() else Retention.NONE
     if await prober.until(lambda: len(copies) > 1, prober.gap_s):
-        return Retention.ALL
+        return Retention.ALL  # the wildcard's copy was only late
     return None if prober.link.closed.done() else Retention.EXACT_ONLY
 
 
