@@ -5,8 +5,10 @@ RabbitMQ and aedes are found under $TEST_BROKERS, where scripts/test-brokers ins
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -17,9 +19,17 @@ from rigs.link import PoorLink
 from rigs.waiting import until
 
 
+def _lasting_port():
+    """Below the range that outgoing connections take theirs from, since RabbitMQ starts slowly."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(12_000)))
+            return probe.getsockname()[1]
+
+
 class _Server:
     def __init__(self, folder):
-        self.folder, self.port, self.processes = folder, free_port(), []
+        self.folder, self.port, self.processes = folder, _lasting_port(), []
         self.url = f"mqtt://127.0.0.1:{self.port}"
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -90,9 +100,9 @@ class RabbitMq(_Server):
             "PATH": f"{home}/bin:{os.environ['PATH']}",
             "HOME": str(folder),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
-            "ERL_EPMD_PORT": str(free_port()),
+            "ERL_EPMD_PORT": str(_lasting_port()),
             "RABBITMQ_NODENAME": "test@localhost",
-            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_DIST_PORT": str(_lasting_port()),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),

@@ -138,7 +138,7 @@ def test_input_of_unknown_rank_takes_any_shape_and_a_scalar_does_not(start, tmp_
     for shape in [(), (1,), (2, 3), (2, 0, 3)]:
         x = np.ones(shape, np.float32)
         np.testing.assert_array_equal(
-            worker.outputs(request(x=x, k=np.float32([2])))["y"], 2 * x, strict=True
+            worker.outputs(request(x=x, k=np.float32([2])))["y"], np.float32(2) * x, strict=True
         )
     assert "input k" in worker.failure(request(x=x, k=np.float32([2, 3]))).error
 

@@ -56,6 +56,9 @@ class SoundFile:
                 yield block[:, 0] if self.channels == 1 else block.mean(axis=1)
         if not count:
             raise bad_input(f"the {self._kind} file holds no sound, or is cut short")
+        # libsndfile 1.2.0, which Debian 12 has, ends a cut FLAC file with no error.
+        if self._kind == "FLAC" and count < (self.frames or 0):
+            raise bad_input(f"the FLAC file is cut short: it has {count} of {self.frames} samples")
 
     def _read(self, file: Any, frames: int) -> Array:
         try:
