@@ -54,7 +54,7 @@ def compare(folder: Path) -> Iterator[Verdict]:
         options = {"imgsz": SIZE, "conf": _THRESHOLD, "iou": 0.45, "max_det": 300, "rect": False}
         own = kind(path)
         theirs = [own.predict(picture, **options)[0] for picture in pictures]
-        ours = predict(path, pictures)
+        ours = predict(path, pictures, "--parameter", "top_k=300")
         if name.endswith("cls"):
             yield top_classes(title, ours, [result.probs.data for result in theirs])
         else:
@@ -121,7 +121,7 @@ def _same_objects(title: str, ours: list[Result], theirs: list[Any]) -> Verdict:
     matched, missed, worst = 0, 0, {}
     for result, reference in zip(ours, theirs, strict=True):
         left = list(result["predictions"])
-        for wanted in list(_objects(reference))[:100]:
+        for wanted in _objects(reference):
             alike = [
                 each
                 for each in left

@@ -105,6 +105,17 @@ def test_head_that_a_device_finds_by_itself_stays_out_of_the_recipe(outputs):
     assert Settled(outputs, labels=None).draft.recipe == DETECTION
 
 
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        rows([0, 0, 9, 9, 0.95, 0], [*CORNERS, 0.9, 1], count=300),
+        columns([5, 5, 9, 9, 0.95, 0, 0], [*CENTRED, 0, 0.9, 0]),
+    ],
+)
+def test_box_in_the_letterboxs_border_takes_no_place_in_top_k(outputs):
+    assert summary(Settled({"y": outputs}, DETECTION | {"top_k": 1}).read()["predictions"]) == DOG
+
+
 def test_two_readings_are_listed_with_the_key_that_settles_it():
     outputs = {"y": rows([*CENTRED, 0.9, 0, 1, 0])}
     with pytest.raises(Rejected, match=r"as yolov5 or as yolov8-rows: set detection\.head"):

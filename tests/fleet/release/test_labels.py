@@ -113,6 +113,7 @@ def test_labels_move_only_by_the_offset_that_was_given(prepared):
         ("l.txt", "0 a\n1 b\n1 c", "index 1 is given twice"),
         ("l.txt", "Classes\n0 a\n1 b", "line 1 .* has no index"),
         ("l.txt", "0 a\n999999999 b", "index 999999999"),
+        ("l.csv", "index\n0\n1", "none of names"),
         ("l.csv", "a,b\nc,d", "header"),
         ("l.csv", "index,name\n0,tench, Tinca", "line 2 has more columns"),
         ("l.json", '{"0": "a", "0": "b"}', "twice"),

@@ -251,9 +251,11 @@ def _choose_activation(draft: Draft, report: Report, trial: Trial, task: Classif
         draft.set("activation", "none", origin, implicit=True)
         return
     origin = GRAPH if given or ends_in == "logits" else "the outputs' values, which are logits"
+    # A device goes by the run that it makes as it loads the model, which is the first one here.
+    implicit = not (given or within_0_and_1(runs[0]))
     independent = bool(runs) and all(map(_look_independent, runs))
     if runs and runs[0].size == 1:
-        draft.set("activation", given or "sigmoid", origin, implicit=not (given or bounded))
+        draft.set("activation", given or "sigmoid", origin, implicit=implicit)
     elif independent and draft.get("sound"):
         draft.set(
             "activation", "sigmoid", "the logits, which are far below 0, as independent ones are"
@@ -261,7 +263,7 @@ def _choose_activation(draft: Draft, report: Report, trial: Trial, task: Classif
     else:
         # A picture model that was trained on independent logits, as many of timm's were, still gets
         # a softmax from its own pipeline.
-        draft.set("activation", "softmax", origin, implicit=not (given or bounded))
+        draft.set("activation", "softmax", origin, implicit=implicit)
         if independent or draft.get("sound"):
             draft.notes.append('if several classes can be true at once, set activation = "sigmoid"')
 

@@ -250,6 +250,8 @@ def _from_table(lines: list[str], is_table: bool) -> Sequence[Any] | None:
                 raise _Unreadable(f"line {number} has more columns than the header: quote the name")
     elif not is_table:
         return None
+    elif index is not None and len(header) == 1:
+        raise _Unreadable("there is a column of indexes, and none of names")
     elif not any(cell for _, row in filled for cell in row[1:]):
         name, index = 0, None
         if (numbered := _from_numbered([(number, row[0]) for number, row in filled])) is not None:

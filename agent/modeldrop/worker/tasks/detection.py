@@ -35,7 +35,9 @@ class Detection(Task):
             order = order[np.isin(found.classes[order], self.wanted)]
         if self.head.needs_suppression:
             found = found.take(order[:_MAX_CANDIDATES])
-            order = self._suppress(found)
+            order = self._suppress(found, _in_picture(found.boxes, placement))
+        else:
+            order = order[_in_picture(found.boxes, placement)[order]]
         found = found.take(order[: self.top_k])
         details = self.head.details(found, outputs, placement, size)
         predictions = []
@@ -47,7 +49,6 @@ class Detection(Task):
             strict=False,
         ):
             (xmin, ymin), (xmax, ymax) = placement.point(*box[:2]), placement.point(*box[2:])
-            # A box that lies wholly in a letterbox's border has no area left.
             if xmax > xmin and ymax > ymin:
                 corners = {"xmin": xmin, "ymin": ymin, "xmax": xmax, "ymax": ymax}
                 predictions.append(self.prediction(int(index), score) | {"box": corners} | more)
@@ -60,13 +61,13 @@ class Detection(Task):
             return self.head.size
         return (shape[3], shape[2]) if self.geometry.planar else (shape[2], shape[1])
 
-    def _suppress(self, found: Detections) -> Array:
+    def _suppress(self, found: Detections, shown: Array) -> Array:
         """The boxes come best first. Each one that stays removes its class's near copies."""
-        head, kept = self.head, []
+        head, kept = self.head, list[int]()
         stays = np.ones(len(found.boxes), bool)
         for box in range(len(stays)):
             if stays[box]:
-                kept.append(box)
+                kept += [box] if shown[box] else []
                 if len(kept) == self.top_k:
                     break
             elif not head.dropped_boxes_suppress:
@@ -75,3 +76,10 @@ class Detection(Task):
             if len(later := later[later > box]):
                 stays[later[head.overlaps(found, box, later) > head.settings.iou]] = False
         return np.array(kept, np.intp)
+
+
+def _in_picture(boxes: Array, placement: Placement) -> Array:
+    """A box that lies wholly in a letterbox's border is not reported, nor counted in `top_k`."""
+    start = np.array(placement[:2])
+    sides = np.minimum(boxes[:, 2:], start + placement[2:]) - np.maximum(boxes[:, :2], start)
+    return np.asarray((sides > 0).all(axis=1))

@@ -137,6 +137,6 @@ class Ultralytics(Head):
         scores = self.activated(rows[:, 4 : rows.shape[1] - self.extra])
         return (
             are_scores(scores)
-            and are_sparse(scores.max(axis=1))
+            and (self.classes == self.task.class_count or are_sparse(scores.max(axis=1)))
             and are_centred_boxes(rows, self.size)
         )
