@@ -9,7 +9,7 @@ from modeldrop.config.settings import Config, Endpoint
 from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import ClientOptions
-from modeldrop.transport.mqtt.decoder import Decoder, Puback
+from modeldrop.transport.mqtt.decoder import Decoder
 from modeldrop.transport.mqtt.session import Session
 
 
@@ -43,8 +43,8 @@ class FakeLink:
             self._decoder.space()[:count], data = data[:count], data[count:]
             self._decoder.advance(count)
             while packet := self._decoder.next():
-                if isinstance(packet, Puback):
-                    self.acked.append(packet.packet_id)
+                if isinstance(packet, tuple):
+                    self.acked.append(packet[0])
                 else:
                     self.published.append(packet)
                 asyncio.get_running_loop().call_soon(self.on_packet, packet)
@@ -96,8 +96,8 @@ class WindowedBroker:
             self._session.deliver(packet_id, self._queue.popleft())
 
     def _received(self, packet):
-        if isinstance(packet, Puback):
-            self._in_flight.remove(packet.packet_id)
+        if isinstance(packet, tuple):
+            self._in_flight.remove(packet[0])
             return self.send()
         self.probes += 1
         self._session.publish_answered(packet.packet_id, 0)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modeldrop.transport.mqtt import codec
-from modeldrop.transport.mqtt.decoder import BUFFER_BYTES, Decoder, Puback
+from modeldrop.transport.mqtt.decoder import BUFFER_BYTES, Decoder
 
 NOISE = bytes(range(251)) * 5000
 LIMIT = 3 * BUFFER_BYTES
@@ -38,7 +38,7 @@ sizes = st.builds(max, st.just(0), st.integers(-12, 3)) | st.builds(
 def test_payloads_around_the_buffers_size_and_the_limit_arrive_whole_or_marked(sent, chunk_bytes):
     stream = b"".join(publish(NOISE[:size]) + codec.puback(9) + b"\xd0\0" for size in sent)
     packets = decoded(stream, chunk_bytes)
-    assert packets[1::3] == [Puback(9, 0)] * len(sent) and packets[2::3] == [b"\xd0\0"] * len(sent)
+    assert packets[1::3] == [(9, 0)] * len(sent) and packets[2::3] == [b"\xd0\0"] * len(sent)
     for message, size in zip(packets[::3], sent, strict=True):
         whole = (NOISE[:size], 0) if size <= LIMIT else (NOISE[:512], size)
         assert (message.payload, message.discarded_bytes) == whole

@@ -8,7 +8,6 @@ from modeldrop.device.jobs.job import error_body, id_in
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.acks import Receipt
-from modeldrop.transport.mqtt.outbox import Done
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.worker.ipc import HEADER_LENGTH
 
@@ -38,15 +37,22 @@ class MqttReply:
         if header_length or self.correlation is not None:
             user = {HEADER_LENGTH: str(header_length)} if header_length else None
             props = codec.properties(correlation=self.correlation, user=user)
-        self._send(
-            self.response_topic or self.results_topic, body, props, partial(self._sent, body), 2
+        if self.receipt:
+            self.receipt.answered = True
+        topic, done = self.response_topic or self.results_topic, partial(self._sent, body)
+        self.session.publish(
+            topic, body, qos=self.qos, props=props, done=done, lives=2, for_job=True
         )
 
     def send_error(self, body: bytes) -> None:
         if self.response_topic:
             return self.send_result(body, 0)
         props = codec.properties(correlation=self.correlation)
-        self._send(self.results_topic, body, props, self._end, 5)
+        if self.receipt:
+            self.receipt.answered = True
+        self.session.publish(
+            self.results_topic, body, qos=self.qos, props=props, done=self._end, for_job=True
+        )
         return None
 
     def publish(
@@ -55,13 +61,6 @@ class MqttReply:
         qos = self.qos if qos is None else qos
         props = codec.properties(user=user)
         self.session.publish(topic, payload, qos=qos, props=props, lives=2, for_job=True)
-
-    def _send(self, topic: str, body: bytes, props: bytes, done: Done, lives: int) -> None:
-        if self.receipt:
-            self.receipt.answered = True
-        self.session.publish(
-            topic, body, qos=self.qos, props=props, done=done, lives=lives, for_job=True
-        )
 
     def _sent(self, body: bytes, error: ModeldropError | None) -> None:
         if error is None:

@@ -57,11 +57,10 @@ class JobQueue:
     def submit(self, job: Job) -> None:
         if self.closed:
             self.fail(job, Failure(self.closed.code, self.closed.message))
-        elif why := self._why_full(job):
+        elif why := self._admit(job):
             self.fail(job, Failure(Code.OVERLOADED, f"{why}: send more slowly"))
         else:
             self._queue.append(job)
-            self._hold(job)
             self.pump()
 
     def submit_frame(self, job: Job) -> None:
@@ -71,13 +70,13 @@ class JobQueue:
             self._skipped += 1
             self._queued_bytes -= len(older.payload)
             self._release_memory(older)
-            if self._why_full(job):
+            if self._admit(job):
                 job = older
-        elif self.closed or len(self._frames) >= _MAX_SOURCES or self._why_full(job):
+                self._admit(older, always=True)
+        elif self.closed or len(self._frames) >= _MAX_SOURCES or self._admit(job):
             self._skipped += 1
             return
         self._frames[source] = job
-        self._hold(job)
         self.pump()
 
     def requeue(self, job: Job) -> None:
@@ -114,7 +113,7 @@ class JobQueue:
 
     def pump(self) -> None:
         pool, queue, frames = self.pool, self._queue, self._frames
-        while pool and not self.held:
+        while (queue or frames) and pool and not self.held:
             # A frame goes only to an idle worker, so that it is the newest when it starts.
             if frames and (self._frame_is_next or not queue):
                 source = next(iter(frames))
@@ -163,22 +162,23 @@ class JobQueue:
             p99_ms=ranked[len(ranked) * 99 // 100] if ranked else None,
         )
 
-    def _why_full(self, job: Job) -> str | None:
-        limits, size = self._limits, len(job.payload)
-        if (
-            len(self._queue) >= limits.max_queue_jobs
-            or 0 < self._queued_bytes > limits.max_queue_bytes - size
-        ):
-            return f"{len(self._queue)} jobs of {self._queued_bytes} bytes are waiting"
-        if not self._memory.fits_job(size + job.extra_bytes + _JOB_BYTES, self._held_bytes):
-            return self._memory.describe()
+    def _admit(self, job: Job, always: bool = False) -> str | None:
+        """Count the job as waiting, or say why there is no room for it."""
+        limits, memory, size = self._limits, self._memory, len(job.payload)
+        held = size + job.extra_bytes + _JOB_BYTES
+        if not always:
+            if (
+                len(self._queue) >= limits.max_queue_jobs
+                or 0 < self._queued_bytes > limits.max_queue_bytes - size
+            ):
+                return f"{len(self._queue)} jobs of {self._queued_bytes} bytes are waiting"
+            if not memory.fits_job(held, self._held_bytes):
+                return memory.describe()
+        job.held_bytes = held
+        self._queued_bytes += size
+        self._held_bytes += held
+        memory.job_bytes += held
         return None
-
-    def _hold(self, job: Job) -> None:
-        job.held_bytes = size = len(job.payload) + job.extra_bytes + _JOB_BYTES
-        self._queued_bytes += len(job.payload)
-        self._held_bytes += size
-        self._memory.job_bytes += size
 
     def _release_memory(self, job: Job) -> None:
         size, job.held_bytes = job.held_bytes, 0
@@ -211,7 +211,8 @@ class JobQueue:
             self._after_fault(job, pool, outcome)
         else:
             self.fail(job, outcome)
-        self.pump()
+        if self._queue or self._frames:
+            self.pump()
 
     def _after_fault(self, job: Job, pool: Pool, failure: Failure) -> None:
         superseded = self.pool is None or self.pool.release != pool.release

@@ -27,9 +27,9 @@ class Receipts:
 
     def take(self, message: Message, now: float) -> bool:
         """Note an arrival. False if it is a redelivery of one that we are still working on."""
-        payload = message.payload
-        sample = payload[:: len(payload) // _SAMPLED_BYTES + 1]
-        fingerprint = hash((message.topic, message.correlation, len(payload), sample))
+        size = len(message.payload)
+        sample = message.payload[:: size // _SAMPLED_BYTES + 1]
+        fingerprint = hash((message.topic, message.correlation, size, sample))
         earlier = self._from_lost_links.pop(message.packet_id, None)
         if earlier and message.duplicate and earlier.fingerprint == fingerprint:
             self.owed.append(earlier)
@@ -40,15 +40,15 @@ class Receipts:
 
     def settle(self, receipt: Receipt) -> None:
         receipt.settled = True
-        if self._from_lost_links.get(receipt.packet_id) is receipt:
+        if self._from_lost_links and self._from_lost_links.get(receipt.packet_id) is receipt:
             del self._from_lost_links[receipt.packet_id]
 
     def due(self, keep: int) -> bytes:
         """PUBACKs for what is settled and, early, for whatever leaves more than `keep` owed."""
-        owed, packets = self.owed, []
+        owed, packets = self.owed, bytearray()
         while owed and (owed[0].settled or len(owed) > keep):
-            packets.append(codec.puback(owed.popleft().packet_id))
-        return b"".join(packets)
+            packets += codec.puback(owed.popleft().packet_id)
+        return bytes(packets)
 
     def link_lost(self) -> None:
         self._from_lost_links.update({r.packet_id: r for r in self.owed if not r.settled})

@@ -43,6 +43,8 @@ class Message:
 
 def read_length(data: memoryview, at: int, end: int) -> tuple[int, int] | None:
     """A variable-length integer and the position after it, or None if it is cut short."""
+    if at < end and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for shift in (0, 7, 14, 21):
         if at >= end:
@@ -70,7 +72,9 @@ def read_publish(
         message.packet_id = data[at] << 8 | data[at + 1]
         message.duplicate = bool(flags & 8)
         at += 2
-    if v5:
+    if v5 and at < end and not data[at]:
+        at += 1
+    elif v5:
         found = read_length(data, at, end)
         if found is None or found[0] + found[1] > end:
             return None
@@ -139,13 +143,16 @@ def publish_head(
     topic: str, payload_bytes: int, packet_id: int, retain: bool, props: bytes | None
 ) -> bytes:
     """Everything before the payload. QoS is 1 if there is a packet id; 3.1.1 has no `props`."""
-    head = _field(topic.encode())
+    name = topic.encode()
+    head = len(name).to_bytes(2) + name
     if packet_id:
         head += packet_id.to_bytes(2)
     if props is not None:
-        head += _length(len(props)) + props
-    first = PUBLISH | (2 if packet_id else 0) | retain
-    return first.to_bytes() + _length(len(head) + payload_bytes) + head
+        head += _length(len(props)) + props if props else b"\0"
+    first, size = PUBLISH | (2 if packet_id else 0) | retain, len(head) + payload_bytes
+    if 0x80 <= size < 0x4000:
+        return bytes((first, size & 0x7F | 0x80, size >> 7)) + head
+    return first.to_bytes() + _length(size) + head
 
 
 def puback(packet_id: int) -> bytes:

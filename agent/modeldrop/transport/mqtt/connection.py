@@ -18,7 +18,7 @@ from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import CONNECT_TIMEOUT_S, ClientOptions, Control
-from modeldrop.transport.mqtt.decoder import Decoder, Puback
+from modeldrop.transport.mqtt.decoder import Decoder
 from modeldrop.transport.mqtt.websocket import FRAME_BYTES, WebSocket
 
 _TRIAL_S = 5.0
@@ -297,12 +297,13 @@ class Link:
                     self._reading = False
                 if not count or (websocket and websocket.closed):
                     return self.close("the broker closed the connection")
-                if self._queued and not self._blocked:
+                if wrote := bool(self._queued) and not self._blocked:
                     self.flush()
                 if self.closed.done():
                     break
-                # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK.
-                if _QUICKACK:
+                # A broker that leaves Nagle's algorithm on waits 40 ms for a delayed ACK, unless
+                # what we wrote has carried one.
+                if _QUICKACK and (self._blocked or not wrote):
                     self._socket.setsockopt(socket.IPPROTO_TCP, _QUICKACK, self.quick_acks)
                 if not (tls and self._started and tls.pending()):
                     break
@@ -328,7 +329,7 @@ class Link:
                     raise codec.Malformed("the reply is not MQTT")
             elif not self._started:
                 raise codec.Malformed("the reply is not MQTT")
-            elif isinstance(packet, Puback):
+            elif isinstance(packet, tuple):
                 listener.publish_answered(*packet)
             else:
                 listener.message_arrived(packet)

@@ -1,7 +1,6 @@
 """Cutting a broker's stream of bytes into packets. It does no I/O."""
 
 import io
-from typing import NamedTuple
 
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.codec import Malformed, Message
@@ -12,9 +11,8 @@ _KEPT_BYTES = 512
 """The start of a discarded payload, which may hold the job's id."""
 
 
-class Puback(NamedTuple):
-    packet_id: int
-    reason: int
+Puback = tuple[int, int]
+"""Its packet id and reason code."""
 
 
 class Decoder:
@@ -45,7 +43,7 @@ class Decoder:
             if left:
                 self._buffer[:left] = self._buffer[self._at : self._filled]
             self._at, self._filled = 0, left
-        return self._buffer[self._filled :]
+        return self._buffer[self._filled :] if self._filled else self._buffer
 
     def advance(self, count: int) -> None:
         if self._payload:
@@ -71,7 +69,7 @@ class Decoder:
             return None
         self._at = end
         if kind == codec.PUBACK and size >= 2:
-            return Puback(buffer[body] << 8 | buffer[body + 1], buffer[body + 2] if size > 2 else 0)
+            return buffer[body] << 8 | buffer[body + 1], buffer[body + 2] if size > 2 else 0
         if kind == codec.DISCONNECT:
             reason = buffer[body] if size else 0
             raise Malformed(f"the broker disconnected with reason {reason:#04x}")
@@ -81,7 +79,8 @@ class Decoder:
         buffer, filled = self._buffer, self._filled
         if end > filled and filled - self._at < BUFFER_BYTES:
             return None
-        head = codec.read_publish(first, buffer, body, min(end, filled), self._v5)
+        there = end if end < filled else filled
+        head = codec.read_publish(first, buffer, body, there, self._v5)
         readable = head is not None
         if head is None and end > filled:
             # The properties overflow the buffer. The topic and the id are enough to refuse it.
@@ -90,12 +89,12 @@ class Decoder:
             raise Malformed("the broker sent a message that is cut short")
         message, at = head
         message.head_bytes = at - body
-        self._at = there = min(end, filled)
+        self._at = there
         if end - at > self._max_payload_bytes or not readable:
             message.discarded_bytes = end - at
             message.payload = bytes(buffer[at : min(at + _KEPT_BYTES, there)])
         elif end == there:
-            message.payload = bytes(buffer[at:end])
+            message.payload = buffer[at:end].tobytes()
         else:
             # BytesIO gives its buffer away as bytes, where a bytearray would have to be copied.
             self._payload = io.BytesIO(bytes(end - at))

@@ -33,11 +33,8 @@ class Outgoing:
     """Whether a job's sender had a say in its topic or size, so that the broker may hang up."""
     suspect: bool = False
     """A connection ended while it was in flight."""
-
-    @property
-    def size(self) -> int:
-        """The memory that it holds, with what its `done` keeps to send it elsewhere."""
-        return len(self.payload) + 2 * (len(self.topic) + len(self.props)) + 1024
+    size: int = 0
+    """The memory that it holds in the outbox, with what `done` keeps to send it elsewhere."""
 
 
 class Outbox:
@@ -49,26 +46,24 @@ class Outbox:
         """Called when the rate limit lets the next message go."""
         self._timer: asyncio.TimerHandle | None = None
         self.size_bytes = 0
+        self.is_isolating = False
+        """A suspect is in flight, alone, so that only one that ends connections takes the blame."""
         self.wrote_for_job = False
         """Whether such a message went out on this connection."""
         self.in_flight: dict[int, Outgoing] = {}
-        self._waiting: deque[Outgoing] = deque()
+        self.waiting: deque[Outgoing] = deque()
         self._next_id = next_id
         self._max_packet_bytes = max_packet_bytes or codec.MAX_PACKET_BYTES
 
-    @property
-    def is_isolating(self) -> bool:
-        """Suspects go one at a time, so that only one that ends connections takes the blame."""
-        return bool(self.in_flight) and next(iter(self.in_flight.values())).suspect
-
     def add(self, message: Outgoing) -> None:
+        message.size = len(message.payload) + 2 * (len(message.topic) + len(message.props)) + 1024
         self.size_bytes += message.size
-        self._waiting.append(message)
+        self.waiting.append(message)
 
     def withdraw(self, message: Outgoing) -> bool:
         message.done = None
         try:
-            self._waiting.remove(message)
+            self.waiting.remove(message)
         except ValueError:
             message.lives = 1
             return False
@@ -76,11 +71,9 @@ class Outbox:
         return True
 
     def pump(self, link: Link) -> None:
-        waiting, in_flight = self._waiting, self.in_flight
-        while waiting and len(in_flight) < link.window:
-            if in_flight and self.is_isolating:
-                return
-            if pause_s := self.pace.take():
+        waiting, in_flight = self.waiting, self.in_flight
+        while waiting and len(in_flight) < link.window and not self.is_isolating:
+            if self.pace.is_limited and (pause_s := self.pace.take()):
                 if self._timer is None:
                     self._timer = asyncio.get_running_loop().call_later(pause_s, self._turn_came)
                 return
@@ -89,7 +82,7 @@ class Outbox:
             if error := self.write(link, message, packet_id):
                 self._finish(message, error)
             elif packet_id:
-                in_flight[packet_id] = message
+                in_flight[packet_id], self.is_isolating = message, message.suspect
             elif message.qos:
                 self._finish(message, None)
             else:
@@ -105,8 +98,9 @@ class Outbox:
             return lacks[0]
         retain = message.retain and able.retain
         head = codec.publish_head(message.topic, len(payload), packet_id, retain, props)
-        size, limit = len(head) + len(payload), min(able.max_packet_bytes, self._max_packet_bytes)
-        if size > limit:
+        size = len(head) + len(payload)
+        if size > able.max_packet_bytes or size > self._max_packet_bytes:
+            limit = min(able.max_packet_bytes, self._max_packet_bytes)
             return Capabilities(max_packet_bytes=limit).lacking(packet_bytes=size)[0]
         self.wrote_for_job |= message.for_job
         if size > LARGE_PAYLOAD_BYTES:
@@ -121,6 +115,7 @@ class Outbox:
         message, error = self.in_flight.pop(packet_id, None), None
         if message is None:
             return
+        self.is_isolating = False
         if reason >= 0x80:
             why = _REASONS.get(reason, f"reason {reason:#04x}")
             code = Code.TOO_LARGE if reason == 0x95 else Code.BROKER_REFUSED
@@ -128,11 +123,12 @@ class Outbox:
         self._finish(message, error)
 
     def link_lost(self) -> None:
-        lost, self.in_flight, self.wrote_for_job = list(self.in_flight.values()), {}, False
+        lost, self.in_flight = list(self.in_flight.values()), {}
+        self.wrote_for_job = self.is_isolating = False
         for message in lost:
             message.lives -= 1
             message.suspect = True
-        self._waiting.extendleft(m for m in reversed(lost) if m.lives)
+        self.waiting.extendleft(m for m in reversed(lost) if m.lives)
         for message in lost:
             if not message.lives:
                 why = f"the connection kept ending while a message on {message.topic} was in flight"

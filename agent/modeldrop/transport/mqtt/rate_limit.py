@@ -11,10 +11,7 @@ class TokenBucket:
     def __init__(self, per_s: float | None) -> None:
         self._step_s = 1 / per_s if per_s else 0.0
         self._due = 0.0
-
-    @property
-    def is_limited(self) -> bool:
-        return bool(self._step_s)
+        self.is_limited = bool(per_s)
 
     def take(self) -> float:
         """Return 0 and count one message, or return the seconds until one may go."""

@@ -274,18 +274,23 @@ class Session:
         if not message.qos:
             self.on_message(message)
         elif not self._deferring:
-            is_new = self._receipts.take(message, self._now())
-            if self.window:
-                self.window.arrived(message.payload)
+            now, window, owed = self._now(), self.window, self._receipts.owed
+            is_new = self._receipts.take(message, now)
+            if window:
+                window.arrived(message.payload, now)
             if is_new:
                 if not self._manual_ack:
                     self._receipts.settle(message.receipt)
                 self.on_message(message)
-            self._send_acks()
+            if owed and (owed[0].settled or len(owed) > (window.keep if window else self._keep)):
+                self._send_acks()
 
     def publish_answered(self, packet_id: int, reason: int) -> None:
         self._outbox.answered(packet_id, reason)
-        self._pump()
+        if self._outbox.waiting:
+            self._pump()
+        elif self.congested or not self._outbox.size_bytes:
+            self._check_relief()
 
     def _pump(self) -> None:
         if self.link:

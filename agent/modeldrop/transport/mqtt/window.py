@@ -10,6 +10,7 @@ broker takes it and does not deliver it, the window is full.
 """
 
 import asyncio
+import math
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -56,21 +57,22 @@ class Window:
         self._is_busy, self._send_acks = is_busy, send_acks
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf
         self._probe: bytes | None = None
         self._last_job = 0.0
         self._shown, self._trusted, self._last_full = 0, _TRUSTED, 0
 
-    def arrived(self, payload: bytes) -> None:
+    def arrived(self, payload: bytes, now: float) -> None:
         """Call it for each QoS 1 message, once that is owed."""
-        owed, now = len(self._owed), self._loop.time()
+        owed = len(self._owed)
         if self._shown < owed <= self._trusted:
             self._shown = owed
         if self._probe is None:
             self._last_job = now
-            if owed >= self._shown or owed >= _SHRUNK_OWED:
+            if (owed >= self._shown or owed >= _SHRUNK_OWED) and self._due > now + _STUCK_S:
                 # A large window takes longer to fill, and is not worth a probe every few jobs.
                 pause_s = min(0.25, _STUCK_S * (1 + owed // 64))
-                if self._timer is None or self._timer.when() > now + pause_s:
+                if self._due > now + pause_s:
                     self._after(pause_s, self._check)
         elif payload != self._probe:
             self._last_job = now
@@ -83,7 +85,7 @@ class Window:
             self._timer.cancel()
 
     def _check(self) -> None:
-        self._timer, owed, now = None, self._owed, self._loop.time()
+        self._due, owed, now = math.inf, self._owed, self._loop.time()
         if not owed or len(owed) < min(self._shown, _SHRUNK_OWED):
             return
         due = owed[0].arrived + (_ANSWER_STUCK_S if owed[0].answered else _STUCK_S)
@@ -124,7 +126,7 @@ class Window:
 
     def _resume(self) -> None:
         self.close()
-        self._timer, self.keep = None, _MOST_OWED
+        self._due, self.keep = math.inf, _MOST_OWED
         # The probe may have taken the last place, so ask again, less often as the silence lasts.
         silent_s = self._loop.time() - self._last_job
         if len(self._owed) >= self._shown or silent_s < _SHRUNK_SILENCE_S:
@@ -134,3 +136,4 @@ class Window:
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(pause_s, then)
+        self._due = self._timer.when()
