@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 from paho.mqtt.client import topic_matches_sub
 
+from modeldrop.protocol.model_list import ModelList
 from rigs import models
 from rigs.corpus import ROOT
 from rigs.waiting import until
@@ -58,4 +59,5 @@ def test_every_message_fits_its_schema(fleet, tmp_path):
             check("error" if b'"error":' in message.payload else kind, message.payload)
         elif message.topic.endswith(pi.model("m")["serving"]["release"]) and message.payload:
             check("release", message.payload)
+    check("model-list", ModelList(models=("m",)).encode())  # Mosquitto is never sent one
     assert fitted == {path.stem for path in (ROOT / "docs/schemas").iterdir()}
