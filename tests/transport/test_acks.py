@@ -124,6 +124,16 @@ async def test_jobs_flow_where_no_probe_comes_back(probe_topic):
 
 
 @in_virtual_time
+async def test_broker_that_overruns_a_small_window_is_never_owed_a_whole_queue():
+    session = await connected()
+    WindowedBroker(session, 32).send(b"slow", *[b"fast"] * 100)
+    await asyncio.sleep(5)
+    link = await session.reconnect()
+    WindowedBroker(session, 65535).send(*[b"slow"] * 2000)
+    assert len(link.acked) == 1500
+
+
+@in_virtual_time
 async def test_max_unacked_jobs_is_obeyed_with_no_probe():
     session = await connected(Config(limits={"max_unacked_jobs": 5}))
     broker = WindowedBroker(session, 32)

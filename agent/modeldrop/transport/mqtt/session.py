@@ -70,6 +70,7 @@ class Session:
         self._keep = config.limits.max_unacked_jobs or 0
         self._holding = self._deferring = self._spoke_v5 = False
         self._retains = False
+        self._most_owed: int | None = None
         self._now: Callable[[], float] = time.monotonic
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
@@ -99,7 +100,9 @@ class Session:
             self._receipts.session_lost()
         if self._manual_ack and self._config.limits.max_unacked_jobs is None:
             probe = self._send_probe if self._probe_topic else None
-            self.window = Window(self._receipts.owed, probe, self._is_busy, self._send_acks)
+            self.window = Window(
+                self._receipts.owed, probe, self._is_busy, self._send_acks, self._most_owed
+            )
         self.denied.clear()
         self._request(list(self._filters), subscribe=True)
         self._outbox.pump(link)
@@ -358,6 +361,7 @@ class Session:
     def _link_lost(self) -> None:
         if self.window:
             self.window.close()
+            self._most_owed = self.window.most_owed
         self.link, self.window, self._deferring = None, None, False
         self._settled.clear()
         self._requests.clear()

@@ -19,6 +19,9 @@ from modeldrop.transport.mqtt.acks import Receipt
 from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM
 
 _MOST_OWED = RECEIVE_MAXIMUM - 5000
+_MOST_OWED_IF_SMALL = 500
+"""Once a window is known to be smaller. Mosquitto 2.0.11 counts what it sends beyond its window
+against its queue of 1,000, and then drops jobs."""
 _STUCK_S = 0.01
 """Short, because a burst soon overflows the broker's queue behind a full window."""
 _ANSWER_STUCK_S = 2.0
@@ -46,8 +49,11 @@ class Window:
         send_probe: SendProbe | None,
         is_busy: Callable[[], bool],
         send_acks: Callable[[], None],
+        most_owed: int | None = None,
     ) -> None:
-        self.keep = _MOST_OWED
+        self.most_owed = most_owed or _MOST_OWED
+        """A ceiling, which the next connection takes over."""
+        self.keep = self.most_owed
         """How many acknowledgements may be owed now."""
         self.is_probing = False
         """While set, acknowledge nothing, since that would make room for the probe."""
@@ -118,6 +124,8 @@ class Window:
     def _open(self, grace_s: float) -> None:
         """The window is full. Keep half of it free for a while, to take what the broker holds."""
         size = len(self._owed)
+        if size < _MOST_OWED_IF_SMALL:
+            self.most_owed = _MOST_OWED_IF_SMALL
         self._trusted = max(_TRUSTED, size if size == self._last_full else 0)
         self._shown, self._last_full = min(size, self._trusted), size
         self.keep, self.is_probing = min(size // 2, self._shown), False
@@ -126,7 +134,7 @@ class Window:
 
     def _resume(self) -> None:
         self.close()
-        self._due, self.keep = math.inf, _MOST_OWED
+        self._due, self.keep = math.inf, self.most_owed
         # The probe may have taken the last place, so ask again, less often as the silence lasts.
         silent_s = self._loop.time() - self._last_job
         if len(self._owed) >= self._shown or silent_s < _SHRUNK_SILENCE_S:
