@@ -19,7 +19,7 @@ def load(tmp_path):
 
 
 def test_example_shows_every_key_and_loads_with_all_of_them(load):
-    text = re.sub(r"(?m)^# (\w+ = )", r"\1", (ROOT / "configs/modeldrop.toml").read_text())
+    text = re.sub(r"(?m)^# (\w+ = |\[\[)", r"\1", (ROOT / "configs/modeldrop.toml").read_text())
     config = load(text)
     for section, kind in ((config, Config), (config.model["birds"], ModelSettings)):
         assert section.model_fields_set == set(kind.model_fields)
@@ -68,6 +68,49 @@ def test_file_saved_on_windows_reads_the_same(load):
 def test_bad_setting_is_named(load, text, says):
     with pytest.raises(Rejected) as raised:
         load(text)
+    assert says in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+def test_stream_has_a_topic_or_a_source_and_a_source_gets_a_name_with_no_secret(load, tmp_path):
+    given = [
+        "cameras/+/snapshot=m",
+        "/dev/sensors/1=m",
+        "rtsp://me:hunter2@10.0.0.7:554/a?key=hunter2=m",
+        "rtsp://me:hunter2@10.0.0.7:554/a?key=hunter2=other",
+        "rtsp://10.0.0.7/b=m",
+        "http://me:hunter2/@hunter2@camera/=m",
+        "/dev/video0=m",
+        "alsa:hw:1,0=m",
+        "file:clips/yard.mp4=m",
+    ]
+    streams = load(f"streams = {given}").streams
+    assert [s.topic for s in streams[:3]] == ["cameras/+/snapshot", "/dev/sensors/1", None]
+    assert [s.name for s in streams[2:]] == [
+        *("10.0.0.7", "10.0.0.7", "10.0.0.7-2", "stream", "video0", "alsa-hw-1-0", "yard")
+    ]
+    assert streams[-1].source == f"file:{tmp_path}/clips/yard.mp4"
+    assert "hunter2" not in repr(streams)
+
+
+@pytest.mark.parametrize(
+    ("streams", "says"),
+    [
+        ('{model = "m"}', "either a topic or a source"),
+        ('{model = "m", topic = "a", source = "alsa:x"}', "either a topic or a source"),
+        ('"rtmp://me:hunter2@host/a=m"', "expected rtsp://"),
+        ('"rtsp://host/a?password=hunter2&b"', "SOURCE=MODEL"),
+        ('{model = "m", topic = "a", qos = 2}', "qos"),
+        ('{model = "m", topic = "a", fps = 2}', "fps goes with a source"),
+        ('"alsa:x=m", "alsa:x=m"', "two streams of m are named alsa-x"),
+        (
+            '{name="a", model="m", source="alsa:x"}, {name="a", model="n", source="alsa:y"}',
+            "two sources are named a",
+        ),
+    ],
+)
+def test_bad_stream_is_named(load, streams, says):
+    with pytest.raises(Rejected) as raised:
+        load(f"streams = [{streams}]")
     assert says in str(raised.value) and "hunter2" not in str(raised.value)
 
 

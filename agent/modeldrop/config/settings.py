@@ -1,5 +1,6 @@
 """Every setting. `configs/modeldrop.toml` explains them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -19,6 +20,8 @@ from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.runtimes import RUNTIMES
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_SOURCE = re.compile(r"(?i:rtsps?|https?)://.|/dev/video\d+$|/dev/v4l/.|alsa:.|file:.")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 class Endpoint(NamedTuple):
@@ -78,10 +81,53 @@ def _trust(value: Any) -> Any:
 def _stream(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    topic, equals, model = value.rpartition("=")
-    if not equals:
-        raise ValueError("expected TOPIC=MODEL")
-    return {"topic": topic, "model": model}
+    where, equals, model = value.rpartition("=")
+    # What follows a = in a URL may be a password, which the error about a name would show.
+    is_source = _SOURCE.match(where) or _URL.match(where)
+    if not equals or (is_source and not topics.is_name(model)):
+        raise ValueError("expected TOPIC=MODEL or SOURCE=MODEL")
+    return {"source" if is_source else "topic": where, "model": model}
+
+
+def _source(text: str, info: ValidationInfo) -> str:
+    if not _SOURCE.match(text):
+        raise ValueError(
+            "expected rtsp://, rtsps://, http:// or https:// and an address, /dev/videoN, "
+            "alsa:DEVICE, file:VIDEO or file:FOLDER"
+        )
+    if text.startswith("file:"):
+        return f"file:{_beside_the_file(Path(text[5:].removeprefix('//')), info)}"
+    return text
+
+
+def _default_name(source: str) -> str:
+    """A URL's host, since any other part may hold a password, or else the last part of a path."""
+    if _URL.match(source):
+        # An unescaped password may hold any character, so all before the last @ is left out.
+        address = source.partition("://")[2]
+        certain = "@" not in re.sub("^[^/?#]*", "", address)
+        text = re.split("[:/?#]", address.rpartition("@")[2])[0] if certain else ""
+    else:
+        text = Path(source.removeprefix("file:")).stem
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:60] or "stream"
+
+
+def _named(streams: tuple["Stream", ...]) -> tuple["Stream", ...]:
+    """Give each source a name. One name stands for one source, which may feed several models."""
+    sources = {stream.name: stream.source for stream in streams if stream.name and stream.source}
+    named: list[Stream] = []
+    for stream in streams:
+        if stream.source and not stream.name:
+            first = _default_name(stream.source)
+            names = (first, *(f"{first}-{n}" for n in range(2, len(streams) + 2)))
+            name = next(n for n in names if sources.setdefault(n, stream.source) == stream.source)
+            stream = stream.model_copy(update={"name": name})
+        if stream.source and sources[stream.name or ""] != stream.source:
+            raise ValueError(f"two sources are named {stream.name}")
+        if stream.name and any((s.name, s.model) == (stream.name, stream.model) for s in named):
+            raise ValueError(f"two streams of {stream.model} are named {stream.name}")
+        named.append(stream)
+    return tuple(named)
 
 
 Url = Annotated[str, AfterValidator(_url)]
@@ -104,8 +150,27 @@ class Trust(Section):
 
 
 class Stream(Section):
-    topic: Annotated[str, AfterValidator(_filter)]
+    """It has a `topic` or a `source`. Within a `Config`, one with a source always has a `name`."""
+
+    topic: Annotated[str, AfterValidator(_filter)] | None = None
+    source: Annotated[str, AfterValidator(_source)] | None = Field(None, repr=False)
+    """It may hold a password: show `name` in its place."""
+    name: Name | None = None
     model: Name
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    qos: Annotated[int, Field(ge=0, le=1)] | None = None
+    """Unless set, 1 on a device with `spool_bytes`, and otherwise 0."""
+    publish: Literal["all", "changes"] = "all"
+    hold_frames: Count = 3
+    heartbeat_s: Seconds = 60
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.topic is None) == (self.source is None):
+            raise ValueError("a stream has either a topic or a source")
+        if self.topic and self.fps:
+            raise ValueError("fps goes with a source: a topic's sender sets its own rate")
+        return self
 
 
 class Capture(Section):
@@ -172,7 +237,10 @@ class Config(Section):
     trust: tuple[Annotated[Trust, BeforeValidator(_trust)], ...] = ()
     state_dir: File | None = None
     mirror_ca_file: File | None = None
-    streams: tuple[Annotated[Stream, BeforeValidator(_stream)], ...] = ()
+    streams: Annotated[
+        tuple[Annotated[Stream, BeforeValidator(_stream)], ...], AfterValidator(_named)
+    ] = ()
+    spool_bytes: Annotated[int, Field(ge=0)] = 0
     objective: Objective = "latency"
     tuning_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10
     cpus: Count | None = None
@@ -193,6 +261,10 @@ class Config(Section):
         if self.replies.split("/")[0] in ("all", "groups", "devices", "blobs", "pending"):
             raise ValueError(f"replies must not begin with {self.replies.split('/')[0]}")
         return self
+
+    def topic_streams(self) -> list[tuple[str, Stream]]:
+        """The streams whose frames come from the broker, each with its filter."""
+        return [(stream.topic, stream) for stream in self.streams if stream.topic]
 
     def for_model(self, name: str) -> ModelSettings:
         return self.model.get(name) or ModelSettings()

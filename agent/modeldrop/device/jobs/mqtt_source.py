@@ -9,6 +9,7 @@ from modeldrop.config.settings import Config, Endpoint
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_reply import MqttReply
 from modeldrop.device.jobs.queue import JobQueue
+from modeldrop.device.jobs.stream_output import StreamOutput
 from modeldrop.device.resources import JobMemory
 from modeldrop.protocol import topics as names
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
@@ -55,6 +56,7 @@ class MqttJobSource:
         self._probed, self.timeout_s = 0.0, min(5.0, config.health_interval_s / 2)
         self._echoed = False
         self.on_change: Callable[[], None] = lambda: None
+        self._streams = config.topic_streams()
         self._check_streams()
         self.own = self._session("jobs", persistent=True, on_message=self._own_job)
         self.own.on_connect, self.own.on_disconnect = self.probe, self._disconnected
@@ -62,7 +64,8 @@ class MqttJobSource:
         self.sessions = [self.own]
         # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
         self._shared = self._session("shared", persistent=False, on_message=self._shared_job)
-        self._shared.subscribe((stream.topic for stream in config.streams), qos=0)
+        self._shared.subscribe((topic for topic, _ in self._streams), qos=0)
+        self.streams = StreamOutput(config, device, self._shared)
         if config.groups or config.streams:
             self.sessions.append(self._shared)
 
@@ -107,7 +110,7 @@ class MqttJobSource:
         self._stopping = True
         self.own.hold_acks()
         self.share(())
-        self._shared.unsubscribe(stream.topic for stream in self._config.streams)
+        self._shared.unsubscribe(topic for topic, _ in self._streams)
         await self.settled()
 
     async def settled(self) -> None:
@@ -167,15 +170,15 @@ class MqttJobSource:
             return self._take(self._shared, message, address)
         if message.receipt:
             self._shared.ack(message.receipt)
-        for stream in self._config.streams:
-            levels = names.wildcard_levels(stream.topic, message.topic)
+        for topic, stream in self._streams:
+            levels = names.wildcard_levels(topic, message.topic)
             queue = self._queues.get(stream.model)
             if levels is None or queue is None or message.retain or not message.payload:
                 continue
+            levels = [stream.name, *levels] if stream.name else levels
             tail = "/".join(levels[: names.MAX_TAIL_LEVELS])[:_MAX_TAIL_CHARS] or None
-            topic = self._topics.results(names.device_target(self._device), stream.model, tail)
             info = JobInfo(next(self._ids), time.monotonic(), None, message.user, message.topic)
-            reply = MqttReply(self._shared, stream.model, info.id, info.source, 0, topic)
+            reply = self.streams.reply_to(stream, message.topic, tail)
             job = Job(stream.model, tail, message.payload, info, reply, _extra_bytes(message))
             if message.discarded_bytes:
                 queue.fail(job, self._too_large(message))
@@ -237,14 +240,14 @@ class MqttJobSource:
 
     def _check_streams(self) -> None:
         prefix = self._config.prefix
-        for stream in self._config.streams:
-            levels, depth = stream.topic.split("/"), prefix.count("/") + 1
+        for topic, _ in self._streams:
+            levels, depth = topic.split("/"), prefix.count("/") + 1
             ours = ("+", "#", "all", "groups", "devices", "blobs", "pending")
             if names.wildcard_levels("/".join(levels[:depth]), prefix) is not None and (
                 "#" in levels[:depth] or set(levels[depth : depth + 1]) & set(ours)
             ):
                 raise Rejected(
                     Code.BAD_CONFIG,
-                    f"the stream {stream.topic} takes in topics under {prefix}/, "
+                    f"the stream {topic} takes in topics under {prefix}/, "
                     "so it would feed on results: name the cameras' topics alone",
                 )

@@ -102,12 +102,13 @@ class HomeAssistant:
                     title = f"{model} latency {rank}"
                     yield _Sensor(f"{name}-{rank}", title, {"value": ms}, _MILLISECONDS)
         for stream in self._config.streams:
+            wanted = stream.topic or stream.name or ""
             heard = [
                 source
                 for model, source in self._latest
-                if model == stream.model and wildcard_levels(stream.topic, source) is not None
+                if model == stream.model and wildcard_levels(wanted, source) is not None
             ]
-            for source in [stream.topic] if is_publishable(stream.topic) else heard:
+            for source in [wanted] if is_publishable(wanted) else heard:
                 entity = f"{_stream_id(stream)}-{slug(source)}"
                 options = {"json_attributes_topic": self._topics.state(entity)}
                 state = _prediction(self._latest.get((stream.model, source)))
@@ -159,7 +160,7 @@ class HomeAssistant:
 
 
 def _stream_id(stream: Stream) -> str:
-    return slug(stream.model, stream.topic)
+    return slug(stream.model, stream.topic or stream.name or "")
 
 
 def _prediction(result: ResultInfo | None) -> dict[str, Any]:

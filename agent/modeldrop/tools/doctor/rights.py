@@ -52,8 +52,8 @@ def job_rights(config: Config, device: str) -> Iterator[Right]:
         shared = topics.shared_jobs(group, PROBE).removesuffix("#") + tail
         yield Right("read", topics.infer(target, "#"), topics.infer(target, PROBE, tail), shared)
         yield Right("write", topics.results(target, "#"), topics.results(target, PROBE))
-    for stream in config.streams:
-        yield Right("read", stream.topic, None)
+    for topic, _ in config.topic_streams():
+        yield Right("read", topic, None)
     if any(settings.publish_labels for settings in config.model.values()):
         yield Right("write", topics.labels(device, "#"), topics.labels(device, PROBE))
     if any(settings.capture for settings in config.model.values()):
