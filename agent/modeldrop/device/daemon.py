@@ -107,6 +107,8 @@ class Daemon:
             sessions = [group.create_task(s.run()) for s in (self.updates, *self.intake.sessions)]
             others = [group.create_task(self.presence.run()), group.create_task(self._boot())]
             others.append(group.create_task(self._subscriptions.run()))
+            if backlog := self.intake.streams.backlog:
+                others.append(group.create_task(backlog.run(self._state_dir)))
             if self._home_assistant:
                 others.append(group.create_task(self._home_assistant.run()))
             await self.stopping.wait()
@@ -148,8 +150,10 @@ class Daemon:
         await self.intake.stop_taking()
         while any(queue.unanswered for queue in self._queues.values()):
             await asyncio.sleep(0.01)
+        if backlog := self.intake.streams.backlog:
+            await backlog.flushed()
         for session in self.intake.sessions:
-            if session.link:
+            if session.link and not (backlog and session is backlog.session):
                 await session.flushed()
 
     def _add(self, model: str) -> ModelController:

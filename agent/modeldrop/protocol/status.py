@@ -66,6 +66,14 @@ class ModelHealth(Schema):
     on_probation: bool = False
 
 
+class SpoolHealth(Schema):
+    """Streams' results at QoS 1, on disk or in memory."""
+
+    waiting: int = 0
+    dropped: int = 0
+    """For lack of room, or by damage. With a spool, the count outlives a restart."""
+
+
 class Problem(Schema):
     code: str
     detail: str
@@ -87,6 +95,7 @@ class Health(Schema):
     temperature_c: Number | None = None
     throttling: tuple[str, ...] | None = None
     models: dict[str, ModelHealth] = {}
+    spool: SpoolHealth | None = None
 
     def encode(self) -> bytes:
         missing = {name for name, value in self if value is None and name != "time"}

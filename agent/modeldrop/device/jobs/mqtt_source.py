@@ -65,7 +65,9 @@ class MqttJobSource:
         # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
         self._shared = self._session("shared", persistent=False, on_message=self._shared_job)
         self._shared.subscribe((topic for topic, _ in self._streams), qos=0)
-        self.streams = StreamOutput(config, device, self._shared)
+        self.streams = StreamOutput(config, device, self._shared, self._results_session)
+        if self.streams.backlog:
+            self._memory.outboxes.append(self.streams.backlog.memory_bytes)
         if config.groups or config.streams:
             self.sessions.append(self._shared)
 
@@ -94,6 +96,7 @@ class MqttJobSource:
     def problems(self) -> list[ModeldropError]:
         """All that health should say of the job connections."""
         found = [self.probe_failure(), *(p for s in self.sessions for p in s.problems())]
+        found += self.streams.backlog.problems() if self.streams.backlog else []
         return list({str(error): error for error in found if error}.values())
 
     def share(self, models: Collection[str]) -> None:
@@ -139,6 +142,14 @@ class MqttJobSource:
         session.on_writable, session.has_room = self._pump, self._memory.fits_refusal
         self._memory.outboxes.append(lambda: session.buffered_bytes)
         return session
+
+    def _results_session(self) -> Session:
+        """A connection of its own, so that no job's answer waits behind a backlog."""
+        config = self._config
+        name = client_id(config, self._device, "streams")
+        identity = ClientOptions(Endpoint.parse(config.broker), name)
+        self.sessions.append(Session(config, identity, lambda _: None, max_payload_bytes=0))
+        return self.sessions[-1]
 
     def _disconnected(self) -> None:
         self._echoed = False

@@ -143,7 +143,7 @@ class Presence:
         )
 
     def _health(self) -> Health:
-        snapshots = self._snapshots()
+        snapshots, backlog = self._snapshots(), self._intake.streams.backlog
         problems = [self._duplicate()] if self._has_duplicate() else []
         errors = [*self._intake.problems(), *self._session.problems(), *self.broker_problems()]
         problems += dict.fromkeys(Problem(code=e.code, detail=e.message) for e in errors)
@@ -155,5 +155,6 @@ class Presence:
             uptime_s=round(time.monotonic() - self._started, 1),
             problems=tuple(problems),
             models={name: model.health for name, model in snapshots.items() if model.installed},
+            spool=backlog.health() if backlog else None,
             **self._readings,
         )

@@ -1,0 +1,77 @@
+"""A stream whose frames keep coming while its results cannot reach the broker."""
+
+import contextlib
+import json
+import socket
+import time
+
+from rigs.link import PoorLink, _end, _spawn
+
+RESULTS = "modeldrop/devices/pi/results/m/door"
+STREAM = '[[streams]]\ntopic = "cameras/+"\nmodel = "m"\n'
+
+
+class Uplink(PoorLink):
+    """Stalls or cuts only the connection that carries streams' results."""
+
+    def __init__(self, port):
+        self.down, self.broker_port = False, port
+        self.results = PoorLink(port)
+        super().__init__(port)
+
+    def __exit__(self, *_):
+        self.results.__exit__()
+        super().__exit__()
+
+    def go_down(self):
+        self.down = True
+        self.results.cut()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._server.accept()[0]
+                is_results = b"-streams" in near.recv(256, socket.MSG_PEEK)
+                if is_results and self.down:
+                    near.close()
+                    continue
+                port = self.results.port if is_results else self.broker_port
+                far = socket.create_connection(("127.0.0.1", port))
+                self._sockets += [near, far]
+                _spawn(_copy, near, far)
+                _spawn(_copy, far, near)
+
+
+def _copy(source, sink):
+    with contextlib.suppress(OSError):
+        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(65536):
+            sink.sendall(data)
+    _end(source, sink)
+
+
+class Camera:
+    """Sends numbered frames for `affine(1)`, each once the one before has been run.
+
+    The model's plain label would not say so, as it is held up with the results. A job on the same
+    model does: it is answered after the frame.
+    """
+
+    def __init__(self, fleet, daemon):
+        self._wire, self._daemon, self.times = fleet.wire, daemon, []
+        self._wire.subscribe(RESULTS)
+
+    def send(self, count, per_s=1000):
+        began = time.monotonic()
+        for sent in range(count):
+            time.sleep(max(0, began + sent / per_s - time.monotonic()))
+            self._wire.publish("cameras/door", json.dumps([len(self.times)] * 4))
+            # The frame comes on another connection, so it may be behind the first job.
+            for _ in range(2):
+                assert "outputs" in self._daemon.ask("m")
+            self.times.append(time.time())
+
+    def results(self):
+        """By frame, in the order of their first arrival: QoS 1 may bring one twice."""
+        arrived = (json.loads(message.payload) for message in self._wire.on(RESULTS))
+        return {int(result["outputs"][0]["data"][0]): result for result in arrived}
