@@ -145,7 +145,9 @@ class Device:
                 native_code=truth.native_code,
                 interface={"inputs": [{"shape": [truth.width]}]},
             )
+            proved = [i.release for i in self.state.installed if not i.trial]
             self.handle(ev.GatePassed(tested))
+            assert not (self.serving in proved and self.on_probation()), "its proof was lost"
 
     def finish_update(self):
         for _ in range(60):
@@ -174,6 +176,8 @@ class Device:
             else:
                 outcome = ev.Previous.ANSWERED
             self.handle(ev.JobFailed(release, "timeout", "", asked.release, outcome))
+        if poison and outcome == ev.Previous.FAILED and self.serving != release:
+            assert not self.is_failing(), "it went back to a release that is known to fail"
         if judges:
             judge = self.truths[judges[0].release]
             excused = judge.width == truth.width and (poison or judge.quality == FAILS_JOBS)

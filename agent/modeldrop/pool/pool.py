@@ -81,6 +81,7 @@ class Pool:
             await self.stop()
 
     async def stop(self) -> None:
+        self.kill()  # first, in case the wait is cancelled
         workers, self.workers = self.workers, []
         await asyncio.gather(*(worker.stop() for worker in workers))
 

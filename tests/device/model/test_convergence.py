@@ -25,3 +25,11 @@ def test_withdrawal_fails_if_the_device_rejects_what_it_uncovers(fleet, affine):
     with pytest.raises(DeploymentError) as raised:
         fleet.client.withdraw("m", key=fleet.key, to="devices/pi")
     assert raised.value.code == "over_budget" and pi.serving("m") == "v1"
+
+
+def test_device_returns_to_its_own_claim_when_a_wider_pin_goes(fleet, affine):
+    pi = fleet.daemon("pi", 'groups = ["g"]')
+    fleet.push(affine(3, size=5), version="v2", to="devices/pi")
+    fleet.push(affine(2), version="v1", to="groups/g", pin=True, allow_interface_change=True)
+    fleet.client.withdraw("m", key=fleet.key, to="groups/g")
+    assert pi.serving("m") == "v2"

@@ -145,13 +145,18 @@ class Fleet(RuleBasedStateMachine):
                 self.device.run_job(poison=choice[0])
 
     @precondition(lambda self: self.device.serving)
-    @rule(code=one_of(["worker_crashed", "load_failed", "runtime_missing", "disk_error"]))
+    @rule(
+        code=one_of(["worker_crashed", "timeout", "load_failed", "runtime_missing", "disk_error"])
+    )
     def trouble_with_workers(self, code):
         device = self.device
         if code == "worker_crashed":
             device.handle(ev.WorkerDied(device.serving, code, ""))
         else:
-            device.handle(ev.CheckFailed(device.state.installed[-1].release, code, ""))
+            last = device.state.installed[-1]
+            device.handle(ev.CheckFailed(last.release, code, ""))
+            if code in ("timeout", "disk_error") and not last.trial:
+                assert last in device.state.installed, "one slow load cost a proved release"
 
     @rule(choice=one_of([(True, 1), (False, 1), (False, 2), (False, 6)]))
     def restart(self, choice):
@@ -180,7 +185,7 @@ class Fleet(RuleBasedStateMachine):
     @invariant()
     def failing_release_has_nothing_to_go_back_to(self):
         device = self.device
-        others = list(filter(device.is_trusted, device.state.installed[1:]))
+        others = [i for i in device.state.installed[1:] if device.is_trusted(i) and not i.failure]
         assert not (device.is_failing() and others), "a failing release stays"
 
     def teardown(self):

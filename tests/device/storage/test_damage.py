@@ -1,6 +1,5 @@
 """The loss or damage of any one stored file costs no model, and shows in health."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -18,7 +17,8 @@ from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.signing import TrustedKey, verify
 from rigs.corpus import ROOT
 from rigs.disks import Disk
-from rigs.releases import DESIRED, signed
+from rigs.hooks import in_workers
+from rigs.releases import DESIRED, publish_altered, signed
 
 FORMAT_1 = ROOT / "tests/formats/1"
 DAMAGE = {
@@ -98,6 +98,26 @@ def test_model_that_is_damaged_under_a_running_daemon_is_repaired(fleet, affine,
     pi.until(lambda: disk_errors(pi))
 
 
+@pytest.mark.parametrize("newer", ["shadowing", "rejected"])
+def test_damage_is_mended_while_a_newer_push_waits_or_stands_rejected(fleet, affine, newer):
+    pi = fleet.daemon()
+    if newer == "rejected":
+        fleet.push(affine(1), version="v0")
+    fleet.push(affine(2), version="v1")
+    pi.until(lambda: len(pi.workers()) == 1)
+    (worker,) = pi.workers()
+    if newer == "rejected":
+        publish_altered(fleet, affine(3), b"not a model")
+    else:
+        fleet.push(affine(3), version="v2", wait=None, shadow=0.5)
+    pi.until(lambda: pi.update("m")["phase"] == newer)
+    stored_copy(pi, affine(2)).write_bytes(affine(7).read_bytes())
+    worker.kill()
+    version, scale = ("v2", 3) if newer == "shadowing" else ("v1", 2)
+    pi.until(lambda: disk_errors(pi) and pi.ask("m").get("model_version") == version)
+    assert pi.ask("m")["outputs"][0]["data"][0] == scale
+
+
 def test_rollback_to_a_stored_release_needs_no_room(fleet, affine):
     with Disk(fleet.folder, 16) as disk:
         pi = fleet.daemon("pi", "limits.min_free_bytes = 0", start=False, wrapper=disk.wrapper)
@@ -116,19 +136,16 @@ def test_rollback_to_a_stored_release_needs_no_room(fleet, affine):
 
 
 def test_read_error_in_a_worker_delays_a_release_and_does_not_reject_it(fleet, affine, tmp_path):
-    (tmp_path / "site").mkdir()
-    (broken := tmp_path / "broken").touch()
-    (tmp_path / "site/sitecustomize.py").write_text(
-        "import os, sys\n"
+    wrapper, broken = in_workers(
+        tmp_path,
         "def fail(event, about):\n"
-        f"    if event == 'open' and '/files/' in str(about[0]) and os.path.exists('{broken}'):\n"
+        "    if event == 'open' and '/files/' in str(about[0]):\n"
         "        if os.path.getsize(about[0]) < 100:\n"  # a sample, and not the model
         "            raise OSError(5, os.strerror(5))\n"
-        "if 'modeldrop.worker' in sys.orig_argv:\n"
-        "    sys.addaudithook(fail)\n"
+        "sys.addaudithook(fail)",
     )
-    paths = filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")])
-    pi = fleet.daemon(wrapper=["env", f"PYTHONPATH={':'.join(paths)}"])
+    broken.touch()
+    pi = fleet.daemon(wrapper=wrapper)
     fleet.push(affine(2), version="v1", wait=None)
     pi.until(lambda: pi.update("m").get("code"))
     assert (pi.update("m")["phase"], pi.update("m")["code"]) == ("testing", "disk_error")

@@ -8,6 +8,7 @@ import pytest
 from modeldrop.config.keys import generate_key
 from rigs import models
 from rigs.fleet import X
+from rigs.hooks import in_workers
 from rigs.load import tensor_job
 
 
@@ -115,3 +116,25 @@ def test_first_release_that_failed_is_proved_only_by_live_jobs(fleet, tmp_path):
     assert pi.update("m")["phase"] == "probation" and failing(pi) == ["inference_failed"]
     pi.until(lambda: pi.ask("m", index(1)) and pi.update("m")["phase"] == "active")
     pi.until(lambda: not pi.health()["problems"] and not pi.update("m")["code"])
+
+
+def test_device_goes_back_although_the_proved_release_dies_once_in_loading(fleet, tmp_path):
+    wrapper, flag = in_workers(tmp_path, "os.unlink(FLAG); os.kill(os.getpid(), 9)")
+    pi = fleet.daemon(wrapper=wrapper)
+    fleet.push(models.picky(tmp_path / "v1", rows=100), version="v1")
+    fleet.push(models.picky(tmp_path / "v2", rows=50), version="v2", probation=3600)
+    flag.touch()
+    assert pi.ask("m", index(70))["model_version"] == "v1" and not flag.exists()
+    rolls_back(pi, "inference_failed", to="v1")
+
+
+def test_failing_release_comes_back_only_if_it_answers_the_failed_job(fleet, tmp_path):
+    pi = fleet.daemon()
+    fleet.push(models.picky(tmp_path / "v1", rows=100), version="v1", probation=3600)
+    pi.ask("m", index(500))
+    fleet.push(models.picky(tmp_path / "v2", rows=50), version="v2", probation=3600)
+    assert pi.ask("m", index(500))["code"] == "inference_failed"
+    pi.until(lambda: pi.update("m")["code"] and pi.update("m")["phase"] == "probation")
+    assert pi.ask("m", index(1))["model_version"] == "v2"
+    assert pi.ask("m", index(70))["model_version"] == "v1"
+    rolls_back(pi, "inference_failed", to="v1")

@@ -181,7 +181,7 @@ class ModelController:
         offers = (
             task.take(installed.release) for task in (self._update, ended) if task and installed
         )
-        self._supervisor.serve(installed, order.drain, next(filter(None, offers), None))
+        self._supervisor.serve(order, next(filter(None, offers), None))
         self._watching.cancel()
         self._probation = None
         if ended:

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from modeldrop.device.model.state import Attempt, Installed, ModelState
-from modeldrop.protocol.deployment import REMOVE, Claim, ReleaseRef, winner
+from modeldrop.protocol.deployment import (
+    REMOVE,
+    WITHDRAW,
+    Claim,
+    ReleaseRef,
+    newest_by_target,
+    winner,
+)
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.phases import Phase, Trigger
 from modeldrop.protocol.signing import TrustedKeys
@@ -32,9 +39,9 @@ class Trust:
         return winner(self.claims(state), self.targets)
 
     def fallback(self, state: ModelState) -> Installed | None:
-        """The release to go back to: the last proved one or, failing that, the last one."""
+        """The release to go back to: the last proved one, or else the last without a fault."""
         trusted = filter(self.permits_release, state.installed[1:])
-        return min(trusted, key=lambda installed: installed.trial is not None, default=None)
+        return min(trusted, key=lambda old: (bool(old.trial), bool(old.failure)), default=None)
 
 
 @dataclass(frozen=True)
@@ -78,9 +85,10 @@ def next_step(
     if serving and serving.release == deployment.release:
         unchanged = (serving.target, serving.sequence, serving.key_id) == label
         return None if unchanged else Relabel(claim)
-    # Only a device that serves nothing goes on to the history.
-    for wanted in deployment.releases()[: 1 if serving else None]:
-        if not state.refusal(deployment.sequence, wanted.release):
+    # The history is only for a device that serves nothing, or that lost a release to damage.
+    for wanted in deployment.releases():
+        may_try = not serving or wanted.release in (deployment.release, state.damaged)
+        if may_try and not state.refusal(deployment.sequence, wanted.release):
             return Install(claim, wanted)
     return None
 
@@ -90,18 +98,26 @@ def must_keep_interface(state: ModelState, claim: Claim) -> bool:
     deployment, serving = claim.deployment, state.serving
     if serving is None or deployment.gates.interface_since > serving.sequence:
         return False
-    if deployment.target == serving.target or (
-        narrowness(deployment.target) > narrowness(serving.target)
+    if deployment.target == serving.target:
+        return True
+    claims = state.verified_claims()
+    left = newest_by_target(claims).get(serving.target)
+    is_narrower = narrowness(deployment.target) > narrowness(serving.target)
+    if (
+        is_narrower
+        and deployment.sequence > serving.sequence
+        and not (left and left.deployment.action == WITHDRAW)
     ):
         return True
     # The device returns from a pin or a canary. If either side was ever allowed a change, the two
     # may rightly differ, and their sequences do not say which of them has the later interface.
-    sides = (c.deployment for c in state.verified_claims())
-    targets = (deployment.target, serving.target)
-    return not any(side.gates.interface_since for side in sides if side.target in targets)
+    sides = (
+        c.deployment for c in claims if c.deployment.target in (deployment.target, serving.target)
+    )
+    return not any(side.gates.interface_since for side in sides)
 
 
-def standing(state: ModelState, claim: Claim) -> Attempt | None:
+def attempt_for(state: ModelState, claim: Claim) -> Attempt | None:
     """How far the claim's own release has got; None while that is about to change."""
     deployment, serving = claim.deployment, state.serving
     fresh = Attempt(

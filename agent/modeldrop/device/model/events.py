@@ -135,7 +135,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class MustSave(Effect):
-    """The decision is void unless its state reaches the disk. Others stand on a failing disk."""
+    """If the new state cannot be saved, the decision is dropped. Without this, it takes effect."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,8 @@ class Serve(Effect):
     installed: Installed | None
     drain: bool
     """Whether the release that is replaced may finish the jobs that it has."""
+    repairing: bool = False
+    """Whether a damaged release is being fetched again."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from modeldrop.device.model import events as ev
 from modeldrop.device.model.desired import Install, Relabel, Remove, Trust
 from modeldrop.device.model.state import Attempt, Candidate, Installed, ModelState, ProbationLeft
 from modeldrop.protocol.deployment import Claim
-from modeldrop.protocol.errors import Code, blames_release
+from modeldrop.protocol.errors import FAULTS, Code, blames_release
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.phases import Phase, Trigger, advance
 from modeldrop.protocol.signed import admit
@@ -43,16 +43,16 @@ class _Decision:
         self.state, self._trust = state, trust
         self.effects: list[ev.Effect] = []
         self._drain = True
-        self._step_is_due = self._retry = False
+        self._step_is_due = self._retry = self._start_over = False
 
     # Events that may come in any phase
 
     def booted(self, _: ev.Booted) -> None:
-        """Only an unclean stop leaves a mark in the state, so only that is counted."""
+        """Count an unclean restart. A clean stop has reset what is counted here."""
         # Another version of modeldrop may judge these differently.
         revisable = (Code.UNSUPPORTED, Code.INTERFACE_CHANGED)
         self._forget_refusals(lambda r: r.code in revisable and r.agent != __version__)
-        # A mark in `fetching` means that the candidate has not run since the last restart.
+        # If it is still `fetching`, the candidate has not run since the last restart.
         if (unproved := self.state.unproved) and unproved.phase != Phase.FETCHING:
             unproved = unproved.replace(restarts=unproved.restarts + 1)
             self._set(unproved=unproved.after(Trigger.RESTARTED))
@@ -113,7 +113,9 @@ class _Decision:
         else:
             period_s, jobs = gates.probation_s, gates.probation_jobs
             left = ProbationLeft(seconds=period_s, jobs=jobs, period_s=period_s)
-            self._install(event.tested.replace(trial=left if period_s else None, **_label(claim)))
+            proved = _releases([old for old in self.state.installed if not old.trial])
+            trial = left if period_s and event.tested.release not in proved else None
+            self._install(event.tested.replace(trial=trial, **_label(claim)))
 
     def step_failed(self, event: ev.StepFailed) -> None:
         if blames_release(event.code):
@@ -127,10 +129,12 @@ class _Decision:
 
     def job_failed(self, event: ev.JobFailed) -> None:
         """The fault counts unless a proved, trusted release fails the job for its own reason."""
-        judge = self._trust.fallback(self.state)
-        if judge and judge.release != event.asked:
-            self.effects.append(ev.AskPrevious(judge))
-        elif not (judge and judge.trial is None and event.previous == ev.Previous.FAILED):
+        previous = self._trust.fallback(self.state)
+        if previous and previous.release != event.asked:
+            self.effects.append(ev.AskPrevious(previous))
+        elif previous and event.previous == ev.Previous.ANSWERED:
+            self._roll_back(event.code, event.detail)
+        elif not (previous and previous.trial is None and event.previous == ev.Previous.FAILED):
             self._count_fault(event.code, event.detail)
 
     def check_failed(self, event: ev.CheckFailed) -> None:
@@ -157,30 +161,34 @@ class _Decision:
             self.effects.append(ev.Announce(self._serving.attempt().after(Trigger.PASSED)))
             self.state = self.state.with_changed(event.release, trial=None)
 
-    def serving_damaged(self, _: ev.FileDamaged) -> None:
+    def serving_damaged(self, event: ev.FileDamaged) -> None:
         """The release gives way, and is fetched again if it is still the desired one."""
         why = "a stored file is damaged"
         self.effects.append(
             ev.Announce(self._serving.attempt().after(Trigger.DAMAGED, Code.DISK_ERROR, why))
         )
+        if self._trust.permits_release(self._serving):
+            self._set(damaged=event.release)
         self._fall_back()
 
     def standby_damaged(self, event: ev.FileDamaged) -> None:
         self.state = self.state.without(event.release)
 
     def standby_failed(self, event: ev.CheckFailed) -> None:
-        """Going back to a release that cannot load would leave no model at all."""
-        if blames_release(event.code) or event.code == Code.RUNTIME_MISSING:
+        """Going back to a release that cannot load would leave no model at all.
+
+        A crash or a timeout does not show that: the failing release may have taken the memory.
+        """
+        refuses = blames_release(event.code) and event.code not in FAULTS
+        if refuses or event.code == Code.RUNTIME_MISSING:
             self.state = self.state.without(event.release)
 
     # After every event
 
     def roll_back_if_failing(self) -> None:
-        while (serving := self.state.serving) and serving.trial and serving.trial.failure:
-            if not self._trust.fallback(self.state):
-                return
-            self._fall_back()
-            self._refuse(serving.attempt(), **dict(serving.trial.failure))
+        serving = self.state.serving
+        if serving and serving.failure and self._has_sound_fallback():
+            self._roll_back(serving.failure.code, serving.failure.detail)
 
     def follow_claims(self) -> None:
         claim = self._trust.winner(self.state)
@@ -191,13 +199,18 @@ class _Decision:
         step, running = self._next_step(claim), self.state.candidate
         if isinstance(step, Install):
             attempt = step.attempt()
-            if not running or (running.attempt.key, running.native_code) != (
-                attempt.key,
-                native_code,
+            if (
+                self._start_over
+                or not running
+                or (running.attempt.key, running.native_code)
+                != (
+                    attempt.key,
+                    native_code,
+                )
             ):
                 self._start(attempt, native_code)
             return
-        self._set(candidate=None, unproved=None)
+        self._set(candidate=None, unproved=None, damaged=None)
         if isinstance(step, Relabel):
             self.state = self.state.with_changed(self._serving.release, **_label(step.claim))
             # Pushing the same release again is how an operator asks for a repair.
@@ -213,11 +226,13 @@ class _Decision:
         """Order what it takes to get from `before` to the new state."""
         state = self.state
         if booting or _served(before) != _served(state):
-            self.effects.insert(0, ev.Serve(state.serving, self._drain))
+            self.effects.insert(0, ev.Serve(state.serving, self._drain, bool(state.damaged)))
         if before.candidate and not state.candidate:
             self.effects.append(ev.StopUpdate())
         kept = _releases(state.installed)
-        if state.candidate and self._step_is_due:
+        freed = kept != _releases(before.installed)
+        fetching = state.candidate and state.candidate.step == Phase.FETCHING
+        if state.candidate and (self._step_is_due or (fetching and freed)):
             step = self._next_step(self._trust.winner(state))
             assert isinstance(step, Install)
             wanted = {step.wanted.release}
@@ -233,9 +248,8 @@ class _Decision:
                     retry=self._retry,
                 )
             )
-        freed = booting or before.candidate or kept != _releases(before.installed)
         # With no claim, the state was lost: any file may belong to the release that should serve.
-        if freed and state.claims and not state.candidate:
+        if (booting or freed or before.candidate) and state.claims and not state.candidate:
             self.effects.append(ev.CollectGarbage(kept))
 
     # Shared parts
@@ -321,7 +335,7 @@ class _Decision:
     def _count_fault(self, code: str, detail: str) -> None:
         """The probation starts over. `roll_back_if_failing` ends it if there is a fallback."""
         left = self._probation
-        if not left.failure and not self._trust.fallback(self.state):
+        if not left.failure and not self._has_sound_fallback():
             self.effects.append(
                 ev.Announce(self._serving.attempt().replace(code=code, detail=detail))
             )
@@ -332,10 +346,22 @@ class _Decision:
             good_jobs=0,
         )
 
+    def _has_sound_fallback(self) -> bool:
+        fallback = self._trust.fallback(self.state)
+        return fallback is not None and not fallback.failure
+
+    def _roll_back(self, code: str, detail: str) -> None:
+        attempt = self._serving.attempt()
+        self._fall_back()
+        self._refuse(attempt, code, detail)
+
     def _fall_back(self) -> None:
         installed, fallback = self.state.installed, self._trust.fallback(self.state)
         self._set(installed=installed[installed.index(fallback) :] if fallback else ())
         self._drain = False
+        # A shadow compares with the release that served, and would wait for ever if none does.
+        candidate = self.state.candidate
+        self._start_over = candidate is not None and candidate.step == Phase.SHADOWING
 
 
 def _label(claim: Claim) -> dict[str, Any]:
@@ -346,8 +372,8 @@ def _releases(installed: Collection[Installed]) -> frozenset[str]:
     return frozenset(one.release for one in installed)
 
 
-def _served(state: ModelState) -> tuple[str, bool] | None:
-    return (state.serving.release, state.serving.trial is None) if state.serving else None
+def _served(state: ModelState) -> object:
+    return (state.serving.release, state.serving.trial is None) if state.serving else state.damaged
 
 
 _D = _Decision

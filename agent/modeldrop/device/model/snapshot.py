@@ -36,12 +36,14 @@ def model_status(
 ) -> ModelStatus:
     """`resumed` says that a download has advanced since its last error."""
     claim, installed, update = trust.winner(state), state.serving, None
-    attempt = desired.standing(state, claim) if claim else installed and installed.attempt()
+    attempt = desired.attempt_for(state, claim) if claim else installed and installed.attempt()
     if attempt:
         running = state.candidate is not None and state.candidate.attempt.key == attempt.key
         if running and resumed:
             attempt = attempt.replace(code=None, detail=None)
-        elif attempt.phase in SERVING and (problem := load_error or _failure(installed)):
+        elif (
+            installed and attempt.phase in SERVING and (problem := load_error or installed.failure)
+        ):
             attempt = attempt.replace(**dict(problem))
         update = status.Update(
             **attempt.model_dump(include=set(status.Update.model_fields)),
@@ -59,14 +61,10 @@ def release_problems(state: ModelState, trust: Trust) -> list[Problem]:
     if installed is None:
         return []
     name = f"{trust.model} {installed.version}"
-    if failure := _failure(installed):
+    if failure := installed.failure:
         why = f"{name} is failing, and there is no release to go back to: {failure.detail}"
         problems.append(Problem(code=failure.code, detail=why))
     if not trust.permits_release(installed):
         why = f"{name} still serves, and key {installed.key_id} is no longer trusted for it"
         problems.append(Problem(code=Code.UNTRUSTED_KEY, detail=f"{why}: push again or remove it"))
     return problems
-
-
-def _failure(installed: Installed | None) -> Problem | None:
-    return installed.trial.failure if installed and installed.trial else None

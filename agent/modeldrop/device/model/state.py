@@ -69,6 +69,7 @@ class ProbationLeft(Record):
     seconds: float
     jobs: int
     restarts: int = 0
+    """Each start adds one. A clean stop sets -1, so that the start after it makes 0."""
     period_s: float = 0
     """Its whole length."""
     failure: Problem | None = None
@@ -92,7 +93,11 @@ class Installed(Record):
     """Whether it takes a key that may deploy native code."""
     interface: dict[str, Any]
     trial: ProbationLeft | None = None
-    """None once the release is proved."""
+    """What is left of its probation, or None once it is proved."""
+
+    @property
+    def failure(self) -> Problem | None:
+        return self.trial.failure if self.trial else None
 
     def attempt(self) -> Attempt:
         return Attempt(
@@ -109,7 +114,9 @@ class ModelState(Record, Versioned):
     installed: tuple[Installed, ...] = ()
     """The one that serves, then those to fall back on."""
     unproved: Attempt | None = None
-    """Saved before a release first runs, in case it brings the board down."""
+    """The candidate, saved before it first runs in case it brings the board down."""
+    damaged: Digest | None = None
+    """A release that gave way to damage, until it or another one is installed."""
     refused: tuple[Attempt, ...] = ()
     tunings: dict[str, tuple[Timing, ...]] = {}
     candidate: Candidate | None = Field(default=None, exclude=True)
@@ -139,7 +146,7 @@ class ModelState(Record, Versioned):
         kept = older[:1]
         if kept and kept[0].trial:
             kept += [old for old in older[1:] if not old.trial][:1]
-        return self.replace(installed=(new, *kept), unproved=None)
+        return self.replace(installed=(new, *kept), unproved=None, damaged=None)
 
     def with_changed(self, release: str, **changes: Any) -> Self:
         return self.replace(

@@ -67,6 +67,8 @@ class WorkerSupervisor:
         self._report, self._post = report, post
         self._on_change, self._groups_left = on_change, groups_left
         self._installed: Installed | None = None
+        self._repairing = False
+        self._retry_due = 0.0
         self._wake, self._unloading = asyncio.Event(), asyncio.Lock()
         self._loading, self._tuning = Slot(), Slot()
         self._backoff = Backoff(1.0, 60.0)
@@ -81,9 +83,10 @@ class WorkerSupervisor:
         self._verify_due = 0.0
         self.wake()
 
-    def serve(self, installed: Installed | None, drain: bool, handover: Handover | None) -> None:
+    def serve(self, order: ev.Serve, handover: Handover | None) -> None:
         """Move jobs to this release in one step. They wait if its workers have yet to load."""
-        before, self._installed = self._installed, installed
+        before, installed, drain = self._installed, order.installed, order.drain
+        self._installed, self._repairing = installed, order.repairing
         if (before and before.release) != (installed and installed.release):
             self.cancel_tasks()
             self.variants, self.problem = handover.variants if handover else None, None
@@ -95,10 +98,14 @@ class WorkerSupervisor:
         """Until cancelled. Call `cancel_tasks` and `stop` then."""
         while True:
             self._wake.clear()
-            if not self._unloading.locked():
+            # Trying each variant changes the plan, which wakes this loop, so a wake-up is no reason
+            # to try again before the pause is over.
+            pause_s = self._retry_due - time.monotonic() if self.problem else 0
+            if pause_s <= 0 and not self._unloading.locked():
                 self._loading.start(self._converge)
                 await self._loading.wait()
-            await wait_for(self._wake, self._backoff.next_s() if self.problem else _VERIFY_S)
+                pause_s = self._retry_due - time.monotonic()
+            await wait_for(self._wake, max(pause_s, 0.1) if self.problem else _VERIFY_S)
             if self._deaths > 3:
                 await asyncio.sleep(min(0.05 * self._deaths, 1.0))
 
@@ -173,8 +180,8 @@ class WorkerSupervisor:
             self.variants = CandidateVariants.of(release, installed)
         variants = self.variants
         await self._start_best_variant(variants)
-        if time.monotonic() >= self._verify_due:
-            await variants.release.verify(variants.accepted)
+        if self.queue.pool and time.monotonic() >= self._verify_due:
+            await variants.release.verify([self.queue.pool.plan.variant])
             self._verify_due = time.monotonic() + _VERIFY_S
         if self.tuner.needs_timing(variants):
             key = variants.release.tuning_key(variants.runnable())
@@ -222,8 +229,11 @@ class WorkerSupervisor:
         if self.queue.pool:
             await self._finish_group_jobs()
             self._switch(None)
-        absent = f"{self.host.device} serves no model named {self.model} at present"
-        self.queue.close(Rejected(Code.UNKNOWN_MODEL, absent))
+        why = f"{self.host.device} serves no model named {self.model} at present"
+        if self._repairing:
+            self.queue.close(Unavailable(Code.MODEL_UNAVAILABLE, f"{why}: it repairs its files"))
+        else:
+            self.queue.close(Rejected(Code.UNKNOWN_MODEL, why))
         self._on_change()
 
     async def _finish_group_jobs(self) -> None:
@@ -275,7 +285,7 @@ class WorkerSupervisor:
         if str(error) != str(self.problem):
             fields = {"model": self.model, "code": error.code}
             log.error("%s cannot be loaded: %s", self.model, error, extra=fields)
-        self.problem = error
+        self.problem, self._retry_due = error, time.monotonic() + self._backoff.next_s()
         if not (self.queue.pool and self.queue.pool.workers):
             why = f"{self.model} cannot be loaded: {error}"
             self.queue.close(Unavailable(Code.MODEL_UNAVAILABLE, why))

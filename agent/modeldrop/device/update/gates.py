@@ -46,8 +46,8 @@ async def accept(stored: StoredRelease, variants: Shortlist) -> tuple[Shortlist,
             pool = await start_checked(stored, Plan(name))
             interfaces = {name: pool.loaded, **interfaces}
         except ModeldropError as error:
-            # It is not dropped for good over a fault of the disk.
-            if error.code == Code.DISK_ERROR:
+            # It is not dropped for good over a transient error, while its runtime is there.
+            if not blames_release(error.code) and error.code != Code.RUNTIME_MISSING:
                 raise
             pool, errors = None, {name: error, **errors}
     if not interfaces:

@@ -109,8 +109,13 @@ class UpdateAttempt:
         chosen = [v for v in release.variants if v.name in self._shortlist.variants]
         if files := await download.lacking(release.files(chosen)):
             needed = await download.bytes_to_write(files) + config.limits.min_free_bytes
-            if not await on_disk(lambda: self._make_space(needed)):
-                return ev.SpaceNeeded()
+            try:
+                if not await on_disk(lambda: self._make_space(needed)):
+                    return ev.SpaceNeeded()
+            except Damaged as error:
+                if error.release == order.wanted.release:
+                    raise
+                return ev.FileDamaged(error.release)
             await download.files(files, order.keep - {order.wanted.release})
         self._release = StoredRelease(order.wanted.release, release, store, self._host)
         await self._supervisor.booted.wait()
@@ -118,11 +123,9 @@ class UpdateAttempt:
 
     def _make_space(self, needed_bytes: int) -> bool:
         """Blocks. False if the previous release would have to go, and raises if that is no help."""
-        store, order, spare_bytes = self._store, self._order, 0
-        # If a kept release is damaged, its files cannot be told from garbage.
-        with contextlib.suppress(Damaged):
-            store.collect_garbage(order.keep)
-            spare_bytes = sum(path.stat().st_size for path in store.unreachable(order.essential))
+        store, order = self._store, self._order
+        store.collect_garbage(order.keep)
+        spare_bytes = sum(path.stat().st_size for path in store.unreachable(order.essential))
         free_bytes = store.free_bytes()
         if needed_bytes > free_bytes + spare_bytes:
             raise Unavailable(

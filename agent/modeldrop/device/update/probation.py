@@ -41,11 +41,11 @@ class Probation:
         self._serving, self._has_fallback, self._report = serving, has_fallback, report
         self._release = serving().release
         self._failed: deque[tuple[Job, Failure]] = deque()
-        self._unheld: Failure | None = None
+        self._unreported: Failure | None = None
         """The failure of a job that was not held, since there is no release to give it to."""
         self._to_ask: Installed | None = None
         self._previous: Handover | None = None
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
         self._since, self._jobs, self._samples_run = time.monotonic(), 0, 0
         self._queue.on_fault = self._on_fault
         self._queue.observers.append(self._on_answer)
@@ -73,15 +73,15 @@ class Probation:
         checkpoint_s = _CHECKPOINT_S
         try:
             while left := self._serving().trial:
-                self._news.clear()
+                self._wake.clear()
                 left_s = left.seconds - left.clean_s
                 wait_s = self._since + min(left_s, checkpoint_s) - time.monotonic()
-                if self._failed or self._unheld:
+                if self._failed or self._unreported:
                     await self._report_fault()
                 elif wait_s > 0:
-                    await wait_for(self._news, wait_s)
+                    await wait_for(self._wake, wait_s)
                 elif left_s <= 0 and left.failure and not self._jobs:
-                    await wait_for(self._news, _RETRY_S)
+                    await wait_for(self._wake, _RETRY_S)
                 else:
                     lacks_jobs = left.good_jobs + self._jobs < left.jobs
                     await self._tick(lacks_jobs and left_s <= 0 and not left.failure)
@@ -94,9 +94,9 @@ class Probation:
         self._jobs += 1
 
     def _on_fault(self, job: Job, failure: Failure) -> bool:
-        self._news.set()
+        self._wake.set()
         if not self._has_fallback():
-            self._unheld = failure
+            self._unreported = failure
             return False
         self._failed.append((job, failure))
         self._queue.held = len(self._failed) >= _MAX_FAILED_JOBS
@@ -105,11 +105,11 @@ class Probation:
     async def _tick(self, run_sample: bool) -> None:
         pool, now = self._queue.pool, time.monotonic()
         if not (pool and pool.workers):
-            return await wait_for(self._news, _POLL_S)
+            return await wait_for(self._wake, _POLL_S)
         # A job that hangs is a fault of this period, although its timeout comes later.
         await pool.settled()
         samples = await self._run_sample() if run_sample else 0
-        if not (self._failed or self._unheld):
+        if not (self._failed or self._unreported):
             tick = ev.ProbationTick(self._release, now - self._since, self._jobs, samples)
             self._since, self._jobs = now, 0
             await self._report(tick)
@@ -120,7 +120,7 @@ class Probation:
         pool, variants = self._queue.pool, self._supervisor.variants
         worker = pool.pick(pool.depth + 1) if pool else None
         if not (worker and variants):
-            await wait_for(self._news, _POLL_S)
+            await wait_for(self._wake, _POLL_S)
             return 0
         if not (checks := variants.release.checks()):
             return 1
@@ -136,29 +136,29 @@ class Probation:
                     ev.CheckFailed(self._release, error.code, f"sample {name}: {error}")
                 )
             # The worker may have died of a live job ahead of the sample, which is judged apart.
-            elif not (self._failed or self._unheld):
+            elif not (self._failed or self._unreported):
                 await self._report(ev.WorkerDied(self._release, error.code, error.message))
-        await wait_for(self._news, _RETRY_S)
+        await wait_for(self._wake, _RETRY_S)
         return 0
 
     async def _report_fault(self) -> None:
         """Report the oldest fault, and give its job to the release that the policy names."""
-        held = not self._unheld
-        failure, self._unheld = self._unheld or self._failed[0][1], None
-        if held:
+        job_waits = not self._unreported
+        failure, self._unreported = self._unreported or self._failed[0][1], None
+        if job_waits:
             await self._check_files()
         failed = partial(ev.JobFailed, self._release, failure.code, failure.error)
         await self._report(failed())
         while previous := self._to_ask:
             self._to_ask, outcome = None, Previous.CANNOT_JUDGE
             try:
-                if held:
-                    outcome, held = await self._ask_previous(previous), False
+                if job_waits:
+                    outcome, job_waits = await self._ask_previous(previous), False
             except ModeldropError as error:
                 # If this drops that release, the policy names the next one, if there is any.
                 await self._report(failed_check(previous.release, error))
             await self._report(failed(previous.release, outcome))
-        if held:
+        if job_waits:
             self._queue.fail(*self._failed.popleft())
         self._queue.held = len(self._failed) >= _MAX_FAILED_JOBS
         self._queue.pump()

@@ -131,8 +131,10 @@ def device_outcome(
             return DeviceOutcome(name, DeviceState.FAILED, None, Code.UNTRUSTED_KEY, why)
         return DeviceOutcome(name, pending)
     if deployment.action == WITHDRAW:
-        # The device goes on to the claim that this uncovers, unless a narrower one holds it.
-        if update is None or narrowness(update.target) > narrowness(deployment.target):
+        # The device goes on to the claim that this uncovers, unless a narrower pin holds it.
+        if update is None or (
+            update.pin and narrowness(update.target) > narrowness(deployment.target)
+        ):
             return DeviceOutcome(name, DeviceState.DONE, update.phase if update else None)
         settled = DeviceState.DONE if update.phase in (*SERVING, Phase.REMOVED) else pending
         state = DeviceState.FAILED if update.phase in REFUSED else settled
