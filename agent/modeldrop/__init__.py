@@ -7,6 +7,8 @@ its workers, which share this package, do not pay for them.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from modeldrop.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from modeldrop.fleet.broker.device import Device
     from modeldrop.fleet.client import Client
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from modeldrop.fleet.snapshot import Snapshot
     from modeldrop.protocol.errors import ModeldropError, Rejected, Unavailable
 
-__version__ = "0.1.0"
 __all__ = [
     "Client",
     "DeploymentError",

@@ -14,7 +14,7 @@ from benchmarks.load import Job
 from benchmarks.mqtt import HOST
 from benchmarks.rig import Rig, free_port
 from benchmarks.specimens import Specimen
-from benchmarks.timing import TokenBucket
+from benchmarks.timing import Pace
 
 LITERT, TFLITE = "LiteRT", "tflite-runtime"
 RUNTIMES = (LITERT, TFLITE) if HAS_TFLITE else (LITERT,)
@@ -33,7 +33,7 @@ class Probe:
         self._process = process
         self.time(0)
 
-    def time(self, seconds: float) -> TokenBucket:
+    def time(self, seconds: float) -> Pace:
         return together([self], seconds)[0]
 
     def begin(self, seconds: float) -> None:
@@ -41,11 +41,11 @@ class Probe:
         self._process.stdin.write(f"{seconds}\n".encode())
         self._process.stdin.flush()
 
-    def end(self) -> TokenBucket:
-        return TokenBucket(*json.loads(_read_line(self._process)))
+    def end(self) -> Pace:
+        return Pace(*json.loads(_read_line(self._process)))
 
 
-def together(probes: Sequence[Probe], seconds: float) -> list[TokenBucket]:
+def together(probes: Sequence[Probe], seconds: float) -> list[Pace]:
     for probe in probes:
         probe.begin(seconds)
     return [probe.end() for probe in probes]

@@ -13,12 +13,12 @@ K = TypeVar("K")
 _WARM_UP_CALLS, _LEAST_CALLS = 2, 5
 
 
-class TokenBucket(NamedTuple):
+class Pace(NamedTuple):
     median_ms: float
     per_s: float
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> TokenBucket:
+def time_calls(call: Callable[[], object], seconds: float) -> Pace:
     """One call after another."""
     for _ in range(_WARM_UP_CALLS):
         call()
@@ -27,7 +27,7 @@ def time_calls(call: Callable[[], object], seconds: float) -> TokenBucket:
         call()
         times.append(time.perf_counter())
     spans = [end - start for start, end in itertools.pairwise(times)]
-    return TokenBucket(1000 * statistics.median(spans), len(spans) / sum(spans))
+    return Pace(1000 * statistics.median(spans), len(spans) / sum(spans))
 
 
 def time_on_request(call: Callable[[], object]) -> None:

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from modeldrop import __version__
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.text import printable
+from modeldrop.version import __version__
 
 COMMANDS = {
     "keygen": "keygen.keygen",

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from modeldrop import __version__
 from modeldrop.config.copies import read_copies
 from modeldrop.config.identity import IDENTITY_FILE, DeviceIdentity, default_state_dir, identify
 from modeldrop.config.settings import Config
@@ -22,6 +21,7 @@ from modeldrop.device.systemd.notify import Notifier, with_credentials
 from modeldrop.protocol.errors import Code, ModeldropError
 from modeldrop.protocol.status import Problem
 from modeldrop.transport.mqtt.connect import check_credentials
+from modeldrop.version import __version__
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from modeldrop import __version__
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import MAX_BLOB_BYTES, Piece
 from modeldrop.protocol.schema import digest_of
+from modeldrop.version import __version__
 
 _TIMEOUT_S = 30.0
 _SKIP_BYTES = 1 << 20

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from modeldrop import __version__
 from modeldrop.device.model import desired
 from modeldrop.device.model import events as ev
 from modeldrop.device.model.desired import Install, Relabel, Remove, Trust
@@ -14,6 +13,7 @@ from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.phases import Phase, Trigger, advance
 from modeldrop.protocol.signed import admit
 from modeldrop.protocol.status import Problem
+from modeldrop.version import __version__
 
 MAX_RESTARTS = 5
 """Unclean restarts in a row, while a release is unproved, after which it takes the blame."""

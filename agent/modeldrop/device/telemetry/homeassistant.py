@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from modeldrop import __version__
 from modeldrop.config.settings import Config, Endpoint, Stream
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_source import client_id
@@ -22,6 +21,7 @@ from modeldrop.protocol.topics import Topics, is_publishable, wildcard_levels
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.session import Session
+from modeldrop.version import __version__
 from modeldrop.worker.ipc import ResultInfo
 
 _TICK_S = 1.0

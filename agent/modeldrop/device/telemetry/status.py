@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modeldrop import __version__
 from modeldrop.device.jobs.mqtt_source import MqttJobSource
 from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.device.resources import ResourceBudget
@@ -23,6 +22,7 @@ from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Sta
 from modeldrop.protocol.topics import Topics
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.session import Session
+from modeldrop.version import __version__
 
 log = logging.getLogger(__name__)
 
