@@ -129,6 +129,20 @@ def test_an_error_of_one_percent_is_noticed(tmp_path, scale, offset):
         compare(source, models.affine(tmp_path / "wrong", scale, offset))
 
 
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_one_wrong_element_is_noticed_in_an_output_of_any_size(tmp_path, size):
+    def scaled(name, factors):
+        nodes, ports = [("Mul", ["x", "w"], ["y"])], ({"x": [1, size]}, {"y": [1, size]})
+        return variants.onnx_model(tmp_path / name, nodes, *ports, {"w": factors})
+
+    factors = np.ones(size, np.float32)
+    source = scaled("source", factors)
+    assert compare(source, scaled("close", factors * np.float32(1.00001)), "onnx") == 12
+    factors[7] = 1.02
+    with pytest.raises(Rejected, match="output y differs"):
+        compare(source, scaled("wrong", factors), "onnx")
+
+
 def test_another_interface_is_noticed(tmp_path):
     source = models.identity(tmp_path / "source", [1, 4], "int8", (0.5, 0))
     with pytest.raises(Rejected, match=r"its inputs are x INT8 \(scale 0.25"):

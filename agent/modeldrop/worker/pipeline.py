@@ -10,12 +10,12 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import Recipe
 from modeldrop.runtimes.base import DTYPES, Array, Tensors
 from modeldrop.worker import ipc, tasks, tensors
-from modeldrop.worker.checks.synthetic import seeded_inputs
 from modeldrop.worker.decode.request import DecodedRequest, Decoder
 from modeldrop.worker.decode.windows import Slider, Window
 from modeldrop.worker.runner import Runner, join
 from modeldrop.worker.segments import FrameClassification, Segments, make_sound_task
 from modeldrop.worker.selection import Selector
+from modeldrop.worker.synthetic import seeded_inputs
 from modeldrop.worker.tasks.base import Labels, Task
 
 if TYPE_CHECKING:

@@ -18,8 +18,7 @@ import numpy as np
 
 from modeldrop.protocol.errors import Rejected
 from modeldrop.runtimes.base import Array, Signature, Tensors, TensorSpec
-from modeldrop.worker import tensors
-from modeldrop.worker.checks import synthetic
+from modeldrop.worker import synthetic, tensors
 from modeldrop.worker.checks.compare import distance, is_probability_vector
 
 Expected = Mapping[str, Any]
@@ -45,7 +44,6 @@ class Floors(NamedTuple):
     quantized: float
 
 
-ON_THIS_CPU = Floors(0.001, 0.02)
 ON_ANY_CPU = Floors(0.002, 0.1)
 FOR_A_FILE = Floors(0.02, 0.1)
 """Another machine may also decode a picture or a sound a little differently."""
@@ -129,9 +127,12 @@ def healthy_runs(
     signature: Signature,
     run: Callable[[Change], Tensors],
     on_other_kernels: Callable[[], Tensors] | None,
-    strength: float = 1e-6,
+    strength: float = 127.5e-6,
 ) -> Iterator[Tensors]:
-    """`run` runs the model on inputs that it first passes through the given change."""
+    """`run` runs the model on inputs that it first passes through the given change.
+
+    `strength` is the largest share by which a float input is changed.
+    """
     if on_other_kernels:
         with contextlib.suppress(Rejected):
             yield on_other_kernels()
@@ -146,7 +147,8 @@ def _nudged(signature: Signature, seed: int, strength: float, inputs: Tensors) -
         array = inputs[spec.name]
         noise = synthetic.noise(1000 + seed, array.size).reshape(array.shape)
         if array.dtype.kind == "f":
-            nudged[spec.name] = np.asarray(array * (1 + (noise - 127.5) * strength), array.dtype)
+            factors = 1 + (noise - 127.5) * (strength / 127.5)
+            nudged[spec.name] = np.asarray(array * factors, array.dtype)
         elif spec.scale or (spec.datatype in ("UINT8", "INT8") and array.ndim > 2):
             nudged[spec.name] = np.asarray(array ^ (noise < 32), array.dtype)
     return nudged
