@@ -1,7 +1,9 @@
 import json
 import subprocess
 
-from rigs import models
+import numpy as np
+
+from rigs import models, variants
 from rigs.fleet import COMMAND, clean_environment
 
 
@@ -51,3 +53,13 @@ def test_file_that_is_no_model_is_named(tmp_path):
     report = json.loads(bench(tmp_path / "notes.tflite", "--json", expect=1).stdout)
     assert report["code"] == "bad_model"
     assert "notes.tflite" in report["error"]
+
+
+def test_profile_lists_each_kernel_with_its_calls_and_shapes(tmp_path):
+    layers = [("MatMul", [a, "w"], [b]) for a, b in ("xa", "ab")] + [("MatMul", ["b", "v"], ["y"])]
+    weights = {"w": np.eye(8, dtype=np.float32), "v": np.ones((8, 3), np.float32)}
+    model = variants.onnx_model(tmp_path / "m.onnx", layers, {"x": [1, 8]}, {"y": [1, 3]}, weights)
+    report = json.loads(bench(model, "--profile", "--seconds", 0.1, "--json").stdout)
+    kernels = report["kernels"]
+    assert sorted((k["calls"], k["output"]) for k in kernels) == [(1, [1, 3]), (2, [1, 8])]
+    assert kernels[0]["ms"] >= kernels[1]["ms"] > 0

@@ -14,9 +14,11 @@ from modeldrop.config.settings import Config
 from modeldrop.protocol.text import printable
 
 if TYPE_CHECKING:
+    from modeldrop.compiler.profiling import Profile
     from modeldrop.tools.bench import Race
 
 _DEVICE_BUDGET_S: float = Config.model_fields["tuning_s"].default
+_PROFILE_S = 3.0
 
 
 class Objective(StrEnum):
@@ -44,6 +46,9 @@ def bench(
     optimize: Annotated[
         bool, Option("--optimize", help="Also compile it for the other runtimes installed here.")
     ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Show the time of each kernel of its TVM variant instead.")
+    ] = False,
     preparation: Preparation,
     json: Json = False,
 ) -> None:
@@ -52,12 +57,19 @@ def bench(
         raise BadParameter("--exhaustive takes as long as it needs", param_hint="--seconds")
     from modeldrop.fleet.release.build import ReleaseInputs
     from modeldrop.pool.machine import Machine
-    from modeldrop.tools.bench import race
+    from modeldrop.tools.bench import profile_kernels, race
 
     machine = Machine.detect(cpus)
+    inputs = ReleaseInputs(models, optimize=optimize, **preparation.arguments())
+    if profile:
+        if exhaustive:
+            raise BadParameter("--profile runs no race", param_hint="--exhaustive")
+        threads = machine.cpus if cpus else 1
+        _show_profile(profile_kernels(inputs, threads, seconds or _PROFILE_S, warn), json)
+        return
     result = asyncio.run(
         race(
-            ReleaseInputs(models, optimize=optimize, **preparation.arguments()),
+            inputs,
             machine,
             objective=objective.value,
             budget_s=None if exhaustive else seconds or _DEVICE_BUDGET_S,
@@ -96,3 +108,21 @@ def _show(result: "Race") -> None:
     )
     for variant, why in result.dropped.items():
         say(printable(f"{variant} is out: {why}"))
+
+
+def _show_profile(profile: "Profile", json: bool) -> None:
+    if json:
+        emit_json(profile._asdict() | {"kernels": [each._asdict() for each in profile.kernels]})
+        return
+    total = sum(kernel.ms for kernel in profile.kernels)
+    table(
+        ["ms", "share", "calls", "kernel", "first input", "output"],
+        [
+            [f"{k.ms:.3f}", f"{k.ms / total:.1%}", k.calls, k.name, list(k.input), list(k.output)]
+            for k in profile.kernels
+        ],
+    )
+    say(
+        f"\nThe kernels sum to {total:.3f} ms. Untimed, an inference takes "
+        f"{profile.inference_ms:.3f} ms on {profile.threads} thread(s)."
+    )

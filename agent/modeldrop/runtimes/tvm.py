@@ -9,7 +9,7 @@ import importlib.metadata
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,10 @@ class TVMModel:
 
     def reset(self) -> None:
         """A Relax function keeps nothing between calls."""
+
+    def watch(self, observer: Callable[..., None]) -> None:
+        """Have `observer(function, name, before, result, *arguments)` called around each step."""
+        self._vm["set_instrument"](observer)
 
     def _start(self, path: Path) -> Any:
         # Asking for the loader by name spares the file a suffix.

@@ -1,11 +1,14 @@
 """A device's race between variants, threads and workers, run here with no broker."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from modeldrop.compiler.driver import compile_model
+from modeldrop.compiler.profiling import Profile, profile
 from modeldrop.fleet.progress import Notify
-from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
+from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack, read_inputs
 from modeldrop.pool.allocation import Demand, Plan
 from modeldrop.pool.benchmark import Tuner
 from modeldrop.pool.machine import Machine
@@ -14,6 +17,7 @@ from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailabl
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.release import File
 from modeldrop.protocol.status import Timing
+from modeldrop.runtimes.base import Source
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Kind
 
@@ -67,6 +71,22 @@ async def race(
     runnable = tuple(name for name in loads if name not in dropped)
     choice, _ = Demand(runnable, timings, objective).best(machine.cpus)
     return Race(timings, choice, dropped, findings.uncontended)
+
+
+def profile_kernels(
+    inputs: ReleaseInputs, threads: int, seconds: float, note: Callable[[str], None]
+) -> Profile:
+    """Of the first TVM library among the models. If there is none, the source is compiled."""
+    with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
+        reports, draft = read_inputs(inputs, Path(folder))
+        library = next((report.path for report in reports if report.runtime == "tvm"), None)
+        if library is None:
+            library = Path(folder, "model.tvm")
+            note(f"compiling {reports[0].path.name} for TVM")
+            compile_model(reports[0].path, "tvm", library)
+        files = {"model": library} | ({"params": inputs.params} if inputs.params else {})
+        paths = {role: str(path.absolute()) for role, path in files.items()}
+        return profile(Source("tvm", paths, draft.recipe), threads, seconds)
 
 
 def _checks(built: BuiltRelease, scratch: Path) -> list[ipc.Check]:
