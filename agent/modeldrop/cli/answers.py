@@ -138,5 +138,13 @@ def _prediction(prediction: Any) -> str:
     for key in rest.keys() & {"keypoints", "mask", "corners"}:
         # --json has them, and --draw shows them.
         rest[key] = f"({len(rest[key])})" if isinstance(rest[key], list) else "(PNG)"
+    if isinstance(then := rest.get("then"), dict):
+        ranked = then.get("predictions")
+        best = _prediction(ranked[0]) if isinstance(ranked, list) and ranked else "nothing found"
+        said = f"error ({then['code']}): {then.get('error')}" if "code" in then else best
+        name = f"{then.get('model_name')} {then.get('model_version', '')}".rstrip()
+        return (
+            f"{_prediction({k: v for k, v in prediction.items() if k != 'then'})}  > {name}: {said}"
+        )
     parts = (score is not None and _short(score), label is not None and str(label), _short(rest))
     return "  ".join(part for part in parts if part)

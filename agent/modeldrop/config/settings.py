@@ -177,6 +177,7 @@ class Capture(Section):
     min_score: float = 0.0
     max_score: float
     bytes_per_day: Count
+    empty_share: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="after")
     def _is_a_band(self) -> Self:

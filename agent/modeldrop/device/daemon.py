@@ -20,6 +20,7 @@ from modeldrop.device.storage.store import Store
 from modeldrop.device.subscriptions import DeploymentSubscriptions
 from modeldrop.device.telemetry.events import Events, RetainedPublisher
 from modeldrop.device.telemetry.status import Presence
+from modeldrop.protocol.chains import second_model
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import MAX_ENVELOPE_BYTES, TrustedKeys, verify
@@ -61,7 +62,7 @@ class Daemon:
         self._group = asyncio.TaskGroup()
         self._controlling: list[asyncio.Task[None]] = []
         self.host = ResourceBudget(config, device)
-        self.host.on_replan = self._replan
+        self.host.on_replan, self.host.second_of = self._replan, self._second_of
         self.intake = MqttJobSource(config, device, self._queues, self.host.job_memory)
         identity = ClientOptions(
             Endpoint.parse(config.update_broker or config.broker),
@@ -168,12 +169,13 @@ class Daemon:
             groups_left=self.intake.settled,
         )
         queue = self._queues[model] = controller.queue
+        queue.queue_of = self._queues.get
         if self._home_assistant:
             queue.observers.append(self._home_assistant.observe)
         if settings.publish_labels:
             queue.observers.append(LabelSink(self._topics, device))
         if settings.capture:
-            queue.observers.append(CaptureSink(self._topics, device, settings.capture))
+            queue.observers.append(CaptureSink(self._topics, device, settings.capture, queue))
         topic = self._topics.model(device, model)
         self._reports[model] = RetainedPublisher(
             self.updates, topic, lambda: controller.snapshot().status, min_interval_s=0.02
@@ -199,6 +201,10 @@ class Daemon:
     def _tell_listeners(self) -> None:
         for listener in self.listeners:
             listener()
+
+    def _second_of(self, model: str) -> str | None:
+        pool = self._queues[model].pool if model in self._queues else None
+        return second_model(pool.load["recipe"]) if pool else None
 
     def _replan(self) -> None:
         for controller in self._controllers.values():

@@ -71,6 +71,8 @@ class ResourceBudget:
         self.job_memory = JobMemory(config.limits)
         self.tuning_turn = asyncio.Lock()
         self.on_replan: Callable[[], None] = lambda: None
+        self.second_of: Callable[[str], str | None] = lambda model: None
+        """The model that a serving model hands its boxes to."""
         self._demands: dict[str, Demand] = {}
         self._plans: dict[str, Plan] = {}
 

@@ -113,6 +113,20 @@ class Prediction(Schema):
     corners: list[Point] | None = None
     mask: str | None = None
     item: Count | None = None
+    then: "Then | None" = None
+
+
+class Then(Schema):
+    """A second model's answer for a box: a version and predictions, or a code and an error."""
+
+    model_name: str
+    model_version: str | None = None
+    predictions: list[Prediction] | None = None
+    embedding: list[float | None] | None = None
+    mask: str | None = None
+    details: dict[str, Any] | None = None
+    code: str | None = None
+    error: str | None = None
 
 
 class ResultParameters(Schema):
@@ -161,3 +175,5 @@ class Error(Schema):
     code: str
     error: str
     source: str | None = None
+    time: float | None = None
+    """Only a stream's errors have it."""

@@ -3,6 +3,7 @@ answers. Standard library only: workers import this.
 """
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from types import NoneType, UnionType
@@ -166,6 +167,21 @@ class Detection:
 
 
 @dataclass(frozen=True)
+class Then:
+    model: str | None = None
+    labels: tuple[str, ...] | None = None
+    max_crops: int = 16
+
+    def __post_init__(self) -> None:
+        _demand(
+            re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", self.model or "") is not None,
+            "then.model must be the name of another model on the device",
+        )
+        _demand(self.labels != (), "then.labels is empty: leave it out to hand on every box")
+        _demand(1 <= self.max_crops <= 100, "then.max_crops must be from 1 to 100")
+
+
+@dataclass(frozen=True)
 class Recipe:
     format: int = 1
     requires: tuple[str, ...] = ()
@@ -185,6 +201,7 @@ class Recipe:
     raw: Raw | None = None
     detection: Detection | None = None
     code: UserCode | None = None
+    then: Then | None = None
     state: dict[str, str] | None = None
     """For each input that is fed back, the output that feeds it."""
     constants: dict[str, Any] | None = None

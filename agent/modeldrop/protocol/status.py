@@ -47,6 +47,18 @@ class Status(Schema):
         )
 
 
+class Histogram(Schema):
+    """The serving release's last 512 predictions: each box, or else the best of each result."""
+
+    classes: dict[str, int] = {}
+    """The 8 that are most frequent."""
+    other: int = 0
+    empty: int = 0
+    """Results in which nothing was found."""
+    scores: tuple[int, ...] = ()
+    """Ten equal bins from 0 to 1."""
+
+
 class ModelHealth(Schema):
     """Counts run from the daemon's start. Percentiles cover the serving release's recent jobs."""
 
@@ -64,6 +76,7 @@ class ModelHealth(Schema):
     release_errors: int = 0
     """Of `jobs` and `errors`, those since the serving release took over."""
     on_probation: bool = False
+    histogram: Histogram | None = None
 
 
 class SpoolHealth(Schema):
@@ -135,6 +148,8 @@ class Serving(Schema):
     signatures: dict[str, dict[str, Any]] = {}
     stateful: bool = False
     tuning: Tuning | None = None
+    then: str | None = None
+    """The model that it hands its boxes to."""
 
 
 class Progress(Schema):

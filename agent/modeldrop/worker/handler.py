@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _JOB = int(Kind.JOB)
 _MAX_LABEL_CHARS = 1000
+_MAX_FOUND, _MAX_FOUND_CHARS = 500, 256
+_EMBEDDINGS = {"embedding", "embeddings"}
 
 
 class RequestHandler:
@@ -51,6 +53,11 @@ class RequestHandler:
         self._pipeline = Pipeline(runner, self._decoder, recipe, labels, code, limits)
         self._encoder, self._limits = Encoder(load), limits
         self._source, self._recipe = source, recipe
+        self._chooser = None
+        if recipe.then:
+            from modeldrop.worker.crops import BoxChooser
+
+            self._chooser = BoxChooser(recipe.then, load, labels, self._pipeline)
         sound = self._decoder.windowing
         self.loaded = {
             **_interface(self._decoder.defaults.signature),
@@ -93,13 +100,17 @@ class RequestHandler:
         deadline: float | None = None,
         properties: dict[str, str] | None = None,
         source: str | None = None,
+        crops: list[ipc.Box] | None = None,
     ) -> tuple[Any, bytes]:
         job, begun = DecodedRequest(), time.monotonic()
         try:
             # JSON is read even so, since the error should carry the job's own id.
             if deadline is not None and begun > deadline and not payload.startswith(b"{"):
                 raise _expired(begun - received)
-            self._decoder.decode(job, payload, properties)
+            if crops:
+                job.payload, job.options, job.from_file = payload, self._decoder.defaults, True
+            else:
+                self._decoder.decode(job, payload, properties)
             options = job.options
             if options.timeout_s:
                 deadline = min(
@@ -107,7 +118,10 @@ class RequestHandler:
                 )
             if deadline is not None and (now := time.monotonic()) > deadline:
                 raise _expired(now - received)
-            outputs, answer = self._pipeline.run(job)
+            outputs, answer = self._run_crops(job, crops) if crops else self._pipeline.run(job)
+            handed, picture = None, b""
+            if self._chooser and answer:
+                handed, picture = self._chooser.choose(job, payload, answer["predictions"])
             parameters: dict[str, Any] = {
                 "queue_ms": int(max(begun - received, 0) * 1e6) / 1e3,
                 "infer_ms": int(self._pipeline.infer_s * 1e6) / 1e3,
@@ -124,25 +138,36 @@ class RequestHandler:
         except MemoryError:
             message = "the job needs more memory than the device has free"
             return Failure(Code.TOO_LARGE.value, message, job.id), b""
-        if answer and answer["predictions"]:
-            best = answer["predictions"][0]
-            label = best["label"] and best["label"][:_MAX_LABEL_CHARS]
-            return (length, label, best["score"]), result
-        return (length, None, None), result
+        if not answer:
+            return (length,), result
+        if not (predictions := answer["predictions"]):
+            return (length, None, None, None if answer.keys() & _EMBEDDINGS else ()), result
+        best, found = predictions[0], None
+        label = best["label"] and best["label"][:_MAX_LABEL_CHARS]
+        if crops or "box" in best or "point" in best:
+            found = _found(predictions)
+        return (length, label, best["score"], found, handed), result + picture
+
+    def _run_crops(self, job: DecodedRequest, boxes: list[ipc.Box]) -> tuple[Any, dict[str, Any]]:
+        from modeldrop.worker.crops import answer_crops
+
+        return {}, answer_crops(self._pipeline, job, boxes, self._limits["max_picture_pixels"])
 
     def _ignored(self, job: DecodedRequest, answer: dict[str, Any] | None) -> list[str]:
         names, selection = job.options.ignored, job.options.selection
-        if selection and (answer is None or answer.keys() & {"embedding", "embeddings"}):
+        if selection and (answer is None or answer.keys() & _EMBEDDINGS):
             names += selection.given()
         return [name for name in names if name not in job.read_by_code]
 
     def _compare(self, request: ipc.Compare, body: bytes) -> bool:
         from modeldrop.worker.checks.compare import results_agree
 
-        properties, split = ipc.JobInfo(*request["job"]).properties, request["job_bytes"]
+        info, split = ipc.JobInfo(*request["job"]), request["job_bytes"]
         # The job has had its answer, so its deadline no longer matters.
-        meta, ours = self._job(body[:split], "", math.inf, None, properties)
+        meta, ours = self._job(body[:split], "", math.inf, None, info.properties, None, info.crops)
         if type(meta) is not Failure:
+            if handed := ipc.ResultInfo(*meta).crops:
+                ours = ours[: len(ours) - handed.picture_bytes]
             return results_agree(ours, meta[0], body[split:], request["header_length"])
         if meta.code == Code.SEQUENCE_LOST:
             # A shadow that joins a stream halfway has no opinion.
@@ -167,6 +192,16 @@ def _read(path: str) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+
+
+def _found(predictions: list[dict[str, Any]]) -> list[tuple[str, float | None]]:
+    """Each box or point, and the best of each crop's ranking."""
+    found, item = [], None
+    for each in predictions[:_MAX_FOUND]:
+        if "box" in each or "point" in each or each.get("item") != item:
+            found.append((str(each["label"] or each["index"])[:_MAX_FOUND_CHARS], each["score"]))
+        item = each.get("item")
+    return found
 
 
 def _user_code(recipe: Recipe, path: str | None) -> "UserCode | None":

@@ -76,6 +76,10 @@ class Loaded(TypedDict):
     """For a sound: its rate, and in samples a window's length (0 if open), hop and context."""
 
 
+Box = tuple[float, float, float, float]
+"""xmin, ymin, xmax and ymax, in fractions of the picture."""
+
+
 class JobInfo(NamedTuple):
     """Times are `time.monotonic()`, which all processes on a machine share."""
 
@@ -87,6 +91,17 @@ class JobInfo(NamedTuple):
     """MQTT 5 user properties: the header length, and request parameters as text."""
     source: str | None = None
     """The topic that a stream's frame came from."""
+    crops: list[Box] | None = None
+    """Another model's boxes. The job is that model's picture, and each box gets an answer."""
+
+
+class Crops(NamedTuple):
+    """The predictions that the recipe's `[then]` hands to `model`."""
+
+    model: str
+    positions: list[int]
+    picture_bytes: int
+    """If the job wrapped its picture, that follows the result in the body and has this length."""
 
 
 class ResultInfo(NamedTuple):
@@ -95,6 +110,9 @@ class ResultInfo(NamedTuple):
     label: str | None = None
     """Of the best prediction, as is `score`."""
     score: float | None = None
+    found: list[tuple[str | None, float | None]] | None = None
+    """The label and score of each box, point or crop. None where only the best one counts."""
+    crops: Crops | None = None
 
 
 class Failure(NamedTuple):

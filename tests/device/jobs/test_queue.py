@@ -16,7 +16,7 @@ from modeldrop.pool.activity import Activity
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.worker.ipc import Failure, JobInfo
+from modeldrop.worker.ipc import Failure, JobInfo, ResultInfo
 
 MIB = 1 << 20
 _times = itertools.count()
@@ -44,7 +44,7 @@ class HeldWorker:
         self.pending.append(done)
         self.started.append(info.id)
 
-    def finish(self, outcome=Reply((0,), b"{}")):  # noqa: B008
+    def finish(self, outcome=Reply(ResultInfo(0), b"{}")):  # noqa: B008
         self.pending.popleft()(outcome)
 
 

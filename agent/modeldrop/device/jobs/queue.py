@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from modeldrop.device.jobs.histogram import RECENT, histogram
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.pool.pool import Pool
@@ -37,6 +38,11 @@ class JobQueue:
         self.on_fault: Callable[[Job, Failure], bool] | None = None
         """May take over a failed job, and says whether it did."""
         self.observers: list[Callable[[Job, Reply], None]] = []
+        self.queue_of: Callable[[str], JobQueue | None] = lambda model: None
+        """Finds the model that a recipe's `[then]` names."""
+        self._chained: list[str | None] = []
+        """The source of each job that waits for a second model."""
+        self._recent: deque[tuple[str | None, float | None]] = deque(maxlen=RECENT)
         self.jobs = self.restarts = self._errors = self._faults = self._skipped = 0
         self.last_answer = 0.0
         self._release: str | None = None
@@ -52,7 +58,7 @@ class JobQueue:
 
     @property
     def unanswered(self) -> int:
-        return len(self._queue) + len(self._frames) + self._running
+        return len(self._queue) + len(self._frames) + self._running + len(self._chained)
 
     def submit(self, job: Job) -> None:
         if self.closed:
@@ -97,6 +103,7 @@ class JobQueue:
         old, self.pool, self.closed = self.pool, pool, None
         if pool and (old is None or old.release != pool.release):
             self._latencies.clear()
+            self._recent.clear()
         if pool and pool.release != self._release:
             self._release = pool.release
             self._jobs_before, self._errors_before = self.jobs, self._errors
@@ -115,9 +122,9 @@ class JobQueue:
         pool, queue, frames = self.pool, self._queue, self._frames
         while (queue or frames) and pool and not self.held:
             # A frame goes only to an idle worker, so that it is the newest when it starts.
-            if frames and (self._frame_is_next or not queue):
-                source = next(iter(frames))
-                if frames[source].reply_to.congested or not (worker := pool.pick(1)):
+            source = self._next_source() if frames and (self._frame_is_next or not queue) else None
+            if source is not None:
+                if not (worker := pool.pick(1)):
                     return
                 job, self._frame_is_next = frames.pop(source), False
             elif queue and not queue[0].reply_to.congested:
@@ -131,11 +138,20 @@ class JobQueue:
             self._start(job, pool, worker)
 
     def answer(self, job: Job, reply: Reply) -> None:
-        self._release_memory(job)
-        job.answer(reply.body, reply.meta[0])
+        header_length, label, score, found, crops = reply.meta
+        if not crops:
+            self._release_memory(job)
+            job.answer(reply.body, header_length)
         self.jobs += 1
         self.last_answer = time.monotonic()
         self._latencies.append(self.last_answer - job.info.received)
+        if found is not None:
+            self._recent.extend(found or [(None, None)])
+        elif score is not None or label is not None:
+            self._recent.append((label, score))
+        if crops:
+            self._chain(job, reply)
+            return
         for observe in self.observers:
             observe(job, reply)
 
@@ -158,9 +174,34 @@ class JobQueue:
             skipped=self._skipped,
             queue=len(self._queue) + len(self._frames),
             restarts=self.restarts,
+            histogram=histogram(self._recent) if self._recent else None,
             p50_ms=ranked[len(ranked) // 2] if ranked else None,
             p99_ms=ranked[len(ranked) * 99 // 100] if ranked else None,
         )
+
+    def _next_source(self) -> str | None:
+        """A source waits for a second model too, so that its results stay new and in order."""
+        for source, frame in self._frames.items():
+            if source not in self._chained and not frame.reply_to.congested:
+                return source
+        return None
+
+    def _chain(self, job: Job, reply: Reply) -> None:
+        from modeldrop.device.jobs.chain import Chain
+
+        def done(body: bytes, header_length: int) -> None:
+            self._chained.remove(job.info.source)
+            self._release_memory(job)
+            job.answer(body, header_length)
+            own = reply._replace(body=reply.body[: len(reply.body) - crops.picture_bytes])
+            for observe in self.observers:
+                observe(job, own)
+            self.pump()
+
+        crops = reply.meta.crops
+        self._chained.append(job.info.source)
+        chain = Chain(job, reply, self._limits.max_result_bytes, done)
+        chain.start(job, reply, self.queue_of(crops.model))
 
     def _admit(self, job: Job, always: bool = False) -> str | None:
         """Count the job as waiting, or say why there is no room for it."""

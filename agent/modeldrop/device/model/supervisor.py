@@ -19,6 +19,7 @@ from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.store import Damaged, Store
 from modeldrop.device.storage.stored_release import StoredRelease
 from modeldrop.pool.pool import Pool
+from modeldrop.protocol.chains import second_model
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.status import Serving
 from modeldrop.worker.ipc import Failure
@@ -154,6 +155,7 @@ class WorkerSupervisor:
             **pool.plan._asdict(),
             **installed.interface,
             runtime=pool.load["runtime"],
+            then=second_model(pool.load["recipe"]),
             tuning=self.tuner.describe(variants, installed.dropped),
         )
 

@@ -18,6 +18,7 @@ from modeldrop.device.update import gates
 from modeldrop.device.update.download import BlobSource, BrokerSource, Download
 from modeldrop.device.update.shadow import shadow
 from modeldrop.pool.pool import Pool
+from modeldrop.protocol.chains import refuse_cycle, second_model
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.phases import Phase
 from modeldrop.protocol.status import Progress
@@ -136,7 +137,8 @@ class UpdateAttempt:
         return needed_bytes <= free_bytes
 
     async def _test(self) -> None:
-        supervisor = self._supervisor
+        supervisor, second = self._supervisor, second_model(self._release.release.recipe)
+        refuse_cycle(self._store.model, second, self._host.second_of)
         self._unloaded = not supervisor.has_room_for(self._release, self._shortlist.variants)
         if self._unloaded:
             if self._gates.shadow and supervisor.variants:

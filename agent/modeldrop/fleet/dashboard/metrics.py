@@ -39,6 +39,15 @@ _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "model_queued_jobs": (_MODEL, "Jobs that wait."),
     "model_latency_p50_seconds": (_MODEL, "Median time from receipt to answer, of recent jobs."),
     "model_latency_p99_seconds": (_MODEL, "The 99th percentile of that time."),
+    "model_recent_predictions": (
+        (*_MODEL, "class"),
+        "Recent predictions of its commonest classes.",
+    ),
+    "model_recent_other_predictions": (_MODEL, "Recent predictions of all other classes."),
+    "model_recent_empty_results": (_MODEL, "Recent results in which nothing was found."),
+    "model_recent_scores": ((*_MODEL, "from"), "Recent scores in the tenth that starts there."),
+    "device_spool_waiting_results": (_DEVICE, "Streams' results that the broker does not have."),
+    "device_spool_dropped_results_total": (_DEVICE, "Those lost for lack of room, or by damage."),
     "rollout_wave": (_ROLLOUT, "The wave that a rollout has reached."),
     "rollout_halted": (_ROLLOUT, "1 if the rollout has halted."),
     "rollout_devices": ((*_ROLLOUT, "state"), "The rollout's devices in each state."),
@@ -114,6 +123,9 @@ def _readings(device: Device) -> Iterator[Sample]:
     yield "device_load", who, health.load
     yield "device_memory_available_bytes", who, health.memory_available_bytes
     yield "device_disk_free_bytes", who, health.disk_free_bytes
+    if health.spool:
+        yield "device_spool_waiting_results", who, health.spool.waiting
+        yield "device_spool_dropped_results_total", who, health.spool.dropped
     for name in sorted(health.models.keys() & device.models.keys()):
         load, which = health.models[name], [*who, name]
         yield "model_jobs_total", which, load.jobs
@@ -124,3 +136,11 @@ def _readings(device: Device) -> Iterator[Sample]:
         yield "model_queued_jobs", which, load.queue
         yield "model_latency_p50_seconds", which, load.p50_ms and load.p50_ms / 1000
         yield "model_latency_p99_seconds", which, load.p99_ms and load.p99_ms / 1000
+        if recent := load.histogram:
+            # Two labels that are shown alike must not make one series twice.
+            shown = {printable(c[:64])[:64]: n for c, n in list(recent.classes.items())[:8]}
+            yield from (("model_recent_predictions", [*which, c], n) for c, n in shown.items())
+            yield "model_recent_other_predictions", which, recent.other
+            yield "model_recent_empty_results", which, recent.empty
+            for tenth, count in enumerate(recent.scores[:10]):
+                yield "model_recent_scores", [*which, f"{tenth / 10:.1f}"], count

@@ -11,6 +11,7 @@ from modeldrop.compiler import sources
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
+from modeldrop.protocol.chains import refuse_cycle, second_model
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.interface import interface_change
@@ -52,8 +53,23 @@ async def checked_release(
         if built.interface and not deploy_options.allow_interface_change:
             check_interface(ctx, built.interface)
         sign(deployment_of(ctx, built, deploy_options), ctx.signer.private)
+        check_chain(ctx, second_model(built.release.recipe))
         name_outdated_devices(ctx, built.release.recipe)
         yield built
+
+
+def check_chain(ctx: DeployContext, second: str | None) -> None:
+    """Devices check this too, since what they serve may change before the release reaches them."""
+    refuse_cycle(ctx.model, second, lambda _: None)
+    without = []
+    for device in ctx.view.addressed(ctx.target) if second else ():
+        seconds = {name: m.serving.then for name, m in device.models.items() if m.serving}
+        refuse_cycle(ctx.model, second, seconds.get, f" on {device.name}")
+        without += [] if second in seconds else [device.name]
+    if without:
+        ctx.note(
+            f"{second}, which [then] names, does not serve on {', '.join(without[:_MAX_NAMED])}"
+        )
 
 
 def name_outdated_devices(ctx: DeployContext, recipe: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ class Result:
     outputs: dict[str, Array]
     """By name. Empty for a picture or a sound that has predictions."""
     predictions: list[dict[str, Any]]
-    """Best first. Empty unless the release's recipe names a task."""
+    """Best first. Empty unless the release's recipe names a task. A box may have `then`."""
     parameters: dict[str, Any]
     """`device`, `release`, `runtime`, `time`, `queue_ms` and `infer_ms`."""
     response: dict[str, Any]

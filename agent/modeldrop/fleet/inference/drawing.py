@@ -125,4 +125,7 @@ def _mark(image: Image.Image, predictions: Sequence[Mapping[str, Any]]) -> None:
 
 def _caption(prediction: Mapping[str, Any]) -> str:
     name = printable(str(prediction["label"] or prediction["index"]))
-    return f"{name:.40} {prediction['score']:.2f}"
+    caption, then = f"{name:.40} {prediction['score']:.2f}", prediction.get("then") or {}
+    if ranked := then.get("predictions"):
+        return f"{caption} > {_caption(ranked[0])}"
+    return f"{caption} > {printable(str(then['code'])):.40}" if "code" in then else caption

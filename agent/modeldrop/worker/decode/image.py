@@ -109,6 +109,13 @@ class PictureInput:
         image, placement = self._place(image, full, geometry)
         return self.from_pixels(np.asarray(image)), placement
 
+    def from_image(self, image: "Image") -> tuple[Array, Placement]:
+        if self.obstacle or not self.geometry:
+            raise bad_input(f"this release takes no pictures: {self.obstacle}")
+        image = image.convert("L") if self.geometry.channels == 1 else image
+        image, placement = self._place(image, image.size, self.geometry)
+        return self.from_pixels(np.asarray(image)), placement
+
     def from_pixels(self, pixels: Array) -> Array:
         """One table look-up casts, scales and quantises, and writes the model's layout."""
         assert self.geometry
@@ -196,9 +203,13 @@ class PictureInput:
         return image.resize(size, resample, (left, top, right, bottom))
 
 
+def upright_image(data: bytes, kind: str, max_pixels: int) -> "Image":
+    return _open(data, kind, "RGB", max_pixels, lambda full: full)[0]
+
+
 def upright_pixels(data: bytes, kind: str, max_pixels: int) -> Array:
     """The whole picture, as rows of RGB."""
-    return np.array(_open(data, kind, "RGB", max_pixels, lambda full: full)[0])
+    return np.array(upright_image(data, kind, max_pixels))
 
 
 def _open(
