@@ -1,6 +1,7 @@
 """captures"""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +21,11 @@ def captures(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the files and their index go.")],
     device: Annotated[str | None, Option(metavar="D", help="Only from this device.")] = None,
     count: Annotated[
-        int | None, Option(min=1, metavar="N", help="Stop after this many. [default: at Ctrl-C]")
+        int | None, Option(min=0, metavar="N", help="Stop after this many. [default: at Ctrl-C]")
+    ] = None,
+    export: Annotated[
+        Path | None,
+        Option(metavar="OUT", help="Then write all of DIR as a model-labelled data set."),
     ] = None,
     broker: Broker,
     json: Json = False,
@@ -31,7 +36,12 @@ def captures(
         verdict = "" if row["score"] is None else f"  {row['score']:.3f}  {row['label'] or ''}"
         say(printable(f"{folder / row['file']}{verdict}"))
 
-    saving = save_captures(
+    if export:
+        from modeldrop.fleet.inference import capture_export
+
+        capture_export.check_target(export)
+    saving = partial(
+        save_captures,
         broker.settings(),
         name,
         folder,
@@ -41,4 +51,9 @@ def captures(
         on_saved=emit_json if json else show,
     )
     with contextlib.suppress(KeyboardInterrupt):
-        aio.run(saving)
+        if count != 0:
+            aio.run(saving())
+    if export:
+        written, left_out = capture_export.export(folder, name, export)
+        more = f", and left out {left_out} with no labels or no picture" if left_out else ""
+        warn(printable(f"wrote {written} model-labelled capture(s) to {export}{more}"))

@@ -7,10 +7,15 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
+from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.schema import Schema
+from modeldrop.protocol.status import Number
 from modeldrop.protocol.topics import Address, check_name, is_name
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.worker.decode import npy
@@ -19,6 +24,42 @@ from modeldrop.worker.decode.image import picture_format
 
 INDEX = "index.jsonl"
 _SUFFIXES = {npy.MAGIC: "npy", b"PK\x03\x04": "npz", b"{": "json", b"[": "json"}
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Corners(Schema):
+    xmin: Fraction
+    ymin: Fraction
+    xmax: Fraction
+    ymax: Fraction
+
+
+class CapturedBox(Schema):
+    label: str | None = None
+    index: int | None = None
+    score: Number | None = None
+    box: Corners
+
+    @property
+    def name(self) -> str:
+        return self.label or str(self.index)
+
+
+class About(Schema):
+    """A capture's user property `result`. Release 0.1.0 and MQTT 3.1.1 carry none."""
+
+    model_version: str | None = None
+    source: str | None = None
+    boxes: list[CapturedBox] | None = None
+    """Absent for a classifier, and null where the boxes were too many to send."""
+    crops: bool = False
+    """Whether the boxes are another model's, each with this model's best class."""
+
+    @property
+    def has_boxes(self) -> bool:
+        return "boxes" in self.model_fields_set
 
 
 async def save_captures(
@@ -58,7 +99,12 @@ def _save(folder: Path, address: Address, message: Message) -> dict[str, Any] | 
     except FileExistsError:
         return None
     row = {"file": name, "device": address.device, "model": address.model, "time": time.time()}
-    row |= _top_prediction(message.user or {})
+    row |= _top_prediction(message.user or {}) | {"model_version": None, "source": None}
+    try:
+        about = About.decode((message.user or {}).get("result", "{}").encode(errors="replace"))
+        row |= about.model_dump(exclude_unset=True)
+    except Rejected:
+        row["boxes"] = None
     with (folder / INDEX).open("a") as index:
         print(json.dumps(row), file=index)
     return row
