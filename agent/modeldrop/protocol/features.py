@@ -31,6 +31,10 @@ ORIGINAL = frozenset(
     prefix + name for prefix, names in _FIRST_RECIPE.items() for name in names.split()
 )
 
+# Kinds of model that 0.1.0 cannot fit to keys that it knows. `push` sees them in the model.
+OPEN_CHANNELS, RATE_INPUT, FRAMES = "picture.open_channels", "sound.rate_input", "sound.frames"
+OF_MODELS = (OPEN_CHANNELS, RATE_INPUT, FRAMES)
+
 
 def offered(table: Any, prefix: str = "") -> Iterator[str]:
     """Every key and value of a dataclass and of those within it."""

@@ -226,7 +226,7 @@ def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
             "upgrade it",
         )
     required = _convert(tuple[str, ...], document.get("requires", ()), "requires", strict)
-    if unknown := sorted(set(required) - set(features.offered(Recipe))):
+    if unknown := sorted(set(required).difference(features.ORIGINAL, new_features())):
         raise Rejected(
             Code.UNSUPPORTED,
             f"the recipe requires {printable(', '.join(unknown))}, which this modeldrop lacks: "
@@ -238,7 +238,8 @@ def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
 
 def new_features() -> tuple[str, ...]:
     """What this modeldrop reads in a recipe and 0.1.0 does not. A device announces these."""
-    return tuple(name for name in features.offered(Recipe) if name not in features.ORIGINAL)
+    new = (name for name in features.offered(Recipe) if name not in features.ORIGINAL)
+    return (*new, *features.OF_MODELS)
 
 
 def with_requirements(document: Mapping[str, Any]) -> dict[str, Any]:

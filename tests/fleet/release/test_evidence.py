@@ -30,7 +30,9 @@ CENTRED, CORNERS = [32, 32, 32, 16], [16, 24, 48, 40]
 
 
 class Settled:
-    def __init__(self, outputs, recipe=DETECTION, labels=PETS, numbered=False, inputs=None):
+    def __init__(
+        self, outputs, recipe=DETECTION, labels=PETS, numbered=False, inputs=None, origin=RECIPE
+    ):
         arrays = {name: np.asarray(value) for name, value in outputs.items()}
         self.outputs = {n: np.float32(a) if a.dtype.kind == "f" else a for n, a in arrays.items()}
         specs = [TensorSpec(n, datatype_of(a.dtype), a.shape) for n, a in self.outputs.items()]
@@ -38,7 +40,7 @@ class Settled:
         geometry = None if inputs else Geometry(64, 64, 3, True)
         trial = Trial(Signature("", takes, tuple(specs)), geometry, [self.outputs])
         self.draft = Draft(labels=labels, origins={"labels": "l"}, labels_numbered=numbered)
-        self.draft.offer(recipe, RECIPE)
+        self.draft.offer(recipe, origin)
         settle(self.draft, Report(Path(), "onnx", None, {}), None, lambda: trial)
         self.said = "\n".join([*self.draft.choices(), *self.draft.notes])
         self._fit = read_recipe(self.draft.recipe), self.draft.labels, *trial[:2], self.outputs
@@ -149,12 +151,17 @@ def test_impossible_score_or_class_is_an_error_at_push_and_on_a_device(row, word
     assert (at_push.value.code, on_device.value.code) == ("bad_recipe", "inference_failed")
 
 
-def test_logits_are_never_given_as_a_classifiers_scores():
-    logits = np.float32([[2, 5, -1]])
-    with pytest.raises(Rejected, match=r'the score 5.*"softmax" or "sigmoid"'):
-        Settled({"y": logits}, {"activation": "none"})
-    with pytest.raises(Rejected, match="the score 5"):
-        Settled({"y": [[0.2, 0.7, 0.1]]}, {"activation": "none"}).read(y=logits)
+@pytest.mark.parametrize("at_push", [[2, 5, -1], [0.2, 0.7, 0.1]])
+def test_recipe_may_ask_for_a_classifiers_own_values_as_in_0_1_0(at_push):
+    settled = Settled({"y": np.float32([at_push])}, {"activation": "none"})
+    assert ("gives 5, which is no probability" in settled.said) == (5 in at_push)
+    found = settled.read(y=np.float32([[2, 5, -1]]))["predictions"]
+    assert summary(found) == [("dog", 5), ("cat", 2), ("fox", -1)]
+
+
+def test_export_that_promises_probabilities_and_gives_logits_is_refused():
+    with pytest.raises(Rejected, match=r'gives 5.*"softmax" or "sigmoid"'):
+        Settled({"y": np.float32([[2, 5, -1]])}, {"activation": "none"}, origin="the export")
 
 
 @pytest.mark.parametrize(

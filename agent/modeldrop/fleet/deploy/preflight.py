@@ -3,7 +3,7 @@
 import contextlib
 import re
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,14 +76,21 @@ def name_outdated_devices(ctx: DeployContext, recipe: Mapping[str, Any]) -> None
     """A version number would not tell, so this goes by what each device announces."""
     devices: dict[str, list[str]] = {}
     for device in ctx.view.addressed(ctx.target):
-        if device.status and (missing := lacking(recipe, device.status.supports)):
-            devices.setdefault(", ".join(missing), []).append(device.name)
-    for needs, names in devices.items():
+        if device.status and (effect := _if_outdated(recipe, device.status.supports)):
+            devices.setdefault(effect, []).append(device.name)
+    for effect, names in devices.items():
         more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-        ctx.note(
-            f"{', '.join(sorted(names)[:_MAX_NAMED])}{more} will refuse this release as "
-            f"unsupported, since it requires {needs}: upgrade modeldrop there"
-        )
+        named = ", ".join(sorted(names)[:_MAX_NAMED])
+        ctx.note(f"{named}{more} will {effect}: upgrade modeldrop there")
+
+
+def _if_outdated(recipe: Mapping[str, Any], supports: Collection[str]) -> str | None:
+    if missing := lacking(recipe, supports):
+        return f"refuse this release as unsupported, since it requires {', '.join(missing)}"
+    # Requiring windows would stop a release that 0.1.0 serves rightly on short sounds.
+    if "sound" in recipe and "sound.hop_s" not in supports:
+        return "read only WAV files, and only the first window of a longer sound"
+    return None
 
 
 def deployment_of(

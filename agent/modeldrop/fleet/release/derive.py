@@ -12,6 +12,7 @@ from modeldrop.fleet.release.exporters import read_facts
 from modeldrop.fleet.release.exporters.base import Facts
 from modeldrop.fleet.release.recipe import finish, prepare
 from modeldrop.fleet.release.trial import described_trial, run_trial
+from modeldrop.protocol import features
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import Source
 
@@ -44,6 +45,7 @@ def derive(
                 else None
             ),
         )
+        _require_for_inputs(draft, report)
         return finish(draft)
 
     signatures = report.description.signatures if report.description else ()
@@ -63,6 +65,19 @@ def derive(
         notes.append(f"the model is read without {facts.origin}, since with it {error}")
     draft.notes[:0] = notes
     return draft
+
+
+def _require_for_inputs(draft: Draft, report: Report) -> None:
+    signatures = report.description.signatures if report.description else ()
+    named = [each for each in signatures if each.name == draft.get("signature")]
+    for signature in (named or signatures)[:1]:
+        is_filled = draft.recipe.keys() & {"code", "state", "constants"}
+        if draft.get("sound") and len(signature.inputs) > 1 and not is_filled:
+            draft.require(features.RATE_INPUT)
+        if layout := draft.get("picture.layout"):
+            shapes = (spec.shape for spec in signature.inputs if len(spec.shape) > 2)
+            if any(shape[-3 if layout.lower() == "nchw" else -1] == -1 for shape in shapes):
+                draft.require(features.OPEN_CHANNELS)
 
 
 def _takes_real_numbers(report: Report) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modeldrop.fleet.release.labels import Labels
+from modeldrop.protocol.recipe import read_recipe
 
 RECIPE, FLAGS, GRAPH = "the recipe", "the options", "the graph's last operator"
 _SCALING = ("picture.scale", "picture.mean", "picture.std")
@@ -52,6 +53,10 @@ class Draft:
             self.recipe[table] = self.recipe.get(table, {}) | {name: value}
         else:
             self.recipe[name] = value
+
+    def require(self, feature: str) -> None:
+        """For what no key shows. A device that lacks it then refuses the release as unsupported."""
+        self.recipe["requires"] = sorted({*read_recipe(self.recipe).requires, feature})
 
     def offer(self, recipe: Mapping[str, Any], origin: str) -> None:
         """Takes what no earlier source has chosen."""

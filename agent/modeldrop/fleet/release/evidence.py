@@ -12,12 +12,13 @@ import numpy as np
 from modeldrop.compiler.report import Report
 from modeldrop.fleet.release.draft import GRAPH, Draft
 from modeldrop.fleet.release.trial import Trial
+from modeldrop.protocol import features
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.recipe import Recipe, read_recipe
 from modeldrop.runtimes.base import Array
 from modeldrop.worker import tasks
 from modeldrop.worker.decode.image import Placement
-from modeldrop.worker.segments import make_sound_task
+from modeldrop.worker.segments import FrameClassification, make_sound_task
 from modeldrop.worker.tasks.base import LabelCountError, Task, misfit
 from modeldrop.worker.tasks.classification import Classification, within_0_and_1
 from modeldrop.worker.tasks.detection import Detection
@@ -93,6 +94,8 @@ def _settle_task(draft: Draft, report: Report, trial: Trial) -> None:
     if "task" not in draft.origins:
         name = next(name for name, kind in tasks.TASKS.items() if isinstance(task, kind))
         draft.set("task", name, _SHAPES, implicit=True)
+    if isinstance(task, FrameClassification) and len(task.by_frame(trial.outputs)) > 1:
+        draft.require(features.FRAMES)
     if isinstance(task, Classification):
         _choose_activation(draft, report, trial, task)
     elif isinstance(task, Embedding):
@@ -235,11 +238,11 @@ def _choose_activation(draft: Draft, report: Report, trial: Trial, task: Classif
     given, origin = draft.get("activation"), draft.origins.get("activation")
     if given == "none" and not all(map(are_scores, runs)):
         extreme = max((value for run in runs for value in (run.min(), run.max())), key=abs)
-        raise misfit(
-            f"output {described(spec)} gives the score {extreme:.4g}, and scores are from 0 to 1: "
-            'set activation to "softmax" or "sigmoid" or, to get the values as they are, '
-            "push with no task and no labels"
-        )
+        found = f"output {described(spec)} gives {extreme:.4g}, which is no probability"
+        advice = 'set activation to "softmax" or "sigmoid"'
+        if not draft.is_the_users("activation"):
+            raise misfit(f'{found}: {advice} or, to get the values as they are, to "none"')
+        draft.notes.append(f"{found}. Scores will be the model's own values, unless you {advice}")
     if given and (origin != GRAPH or given == "none"):
         return
     if not (given or runs):

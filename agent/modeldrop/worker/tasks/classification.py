@@ -7,10 +7,8 @@ import numpy as np
 
 from modeldrop.runtimes.base import Array
 from modeldrop.worker.decode.image import Placement
-from modeldrop.worker.tasks.base import Task, misfit, probabilities, sigmoid, softmax
+from modeldrop.worker.tasks.base import Task, misfit, sigmoid, softmax
 from modeldrop.worker.tensors import dequantize, described
-
-_ADVICE = 'if they are logits, set activation to "softmax" or "sigmoid"'
 
 
 def within_0_and_1(values: Array) -> bool:
@@ -35,7 +33,10 @@ class Classification(Task):
         return {"predictions": [self.prediction(i, float(scores[i])) for i in self.best(scores)]}
 
     def scores(self, stored: Array) -> Array:
-        """From one item's values, as the model gives them, to a probability for each class."""
+        """From one item's values, as the model gives them, to a probability for each class.
+
+        With the activation "none", the recipe asks for the values themselves, whatever their range.
+        """
         values = dequantize(stored, self._spec).astype(np.float32, copy=False)
         activation = self.recipe.activation
         if activation is None:
@@ -45,8 +46,4 @@ class Classification(Task):
             values = (
                 sigmoid(values) if activation == "sigmoid" or values.size == 1 else softmax(values)
             )
-        elif self._bounded:
-            # `push` refuses "none" for values that are out of range from the start. A release that
-            # has it even so was made by 0.1.0, where that was the way to ask for raw values.
-            values = probabilities(values, self._spec, _ADVICE)
         return np.array([1 - values[0], values[0]]) if self._binary else values
