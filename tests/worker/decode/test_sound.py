@@ -14,7 +14,8 @@ from rigs.worker import RunningWorker, load_of
 RATE = 16000
 WAVE = tone(RATE, 5)
 INT16, INT24 = ((WAVE * 2**bits).astype(kind) for bits, kind in ((15, "<i2"), (23, "<i4")))
-FLAC = saved(WAVE, RATE, "FLAC")
+FLAC, AIFF = saved(WAVE, RATE, "FLAC"), saved(WAVE, RATE, "AIFF")
+ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +36,10 @@ FORMS = {
     "Ogg Opus": (saved(WAVE, RATE, "OGG", "OPUS"), 0.1),
     "MP3": (saved(WAVE, RATE, "MP3"), 0.05),
     "MP3 in base64": (base64.b64encode(saved(tone(44100, 5), 44100, "MP3")), 0.05),
+    "AIFF from a pipe": (AIFF[:42] + b"\x7f\0\0\x08" + AIFF[46:], 1e-4),
     "RF64": (saved(WAVE, RATE, "RF64"), 1e-4),
     "RIFX": (saved(WAVE, RATE, "WAV", "PCM_16", endian="BIG"), 1e-4),
-    "AIFF": (saved(WAVE, RATE, "AIFF"), 1e-4),
+    "AIFF": (AIFF, 1e-4),
     "mu-law": (saved(WAVE, RATE, "WAV", "ULAW"), 0.02),
     "20 bits": (
         plain_wav((INT24 << 8).view("u1").reshape(-1, 4)[:, 1:].copy().view("V3"), RATE, 20),
@@ -77,6 +79,31 @@ def test_whole_sound_is_heard_in_any_form(echo, form):
 def test_bad_sound_is_told_why(echo, payload, code, words):
     failure = echo.failure(payload)
     assert (failure.code, words in failure.error) == (code, True), failure
+
+
+@pytest.mark.parametrize("form", ["MP3", "RF64", "RIFX", "AIFF", "Ogg Opus", "mu-law"])
+def test_cut_sound_is_refused_in_any_form(echo, form):
+    whole = FORMS[form][0]
+    failure = echo.failure(whole[: len(whole) * 3 // 4])
+    assert (failure.code, "cut short" in failure.error) == ("bad_input", True), failure
+
+
+@pytest.mark.parametrize("kind", ["MP3", "OGG"])
+def test_joined_files_are_not_heard_in_part(echo, kind):
+    one = saved(tone(RATE, 20), RATE, kind)
+    assert "several files joined" in echo.failure(one + one).error
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(b"", b""), (ID3, b"TAG" + bytes(125))], ids=["bare", "tagged"]
+)
+def test_mp3_of_variable_bit_rate_from_a_pipe_is_heard_to_its_end(echo, before, after):
+    # Noise takes more bits than the tone, so the first frame makes the file seem shorter.
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, RATE // 2)
+    counted = saved(np.concatenate([noise, WAVE]), RATE, "MP3")
+    assert len(echo.outputs(before + counted + after)["y"]) == 55
+    uncounted = counted[counted.index(b"\xff\xf3", 100) :]
+    assert 55 <= len(echo.outputs(before + uncounted + after)["y"]) <= 57
 
 
 @pytest.mark.parametrize(("samples", "last_starts"), [(4000, 3200), (3300, 1700)])

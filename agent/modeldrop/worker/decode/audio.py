@@ -1,7 +1,6 @@
 """Reads a sound file in blocks of mono samples. libsndfile is loaded with the first one."""
 
 import io
-import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,13 +8,13 @@ import numpy as np
 
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.runtimes.base import Array
+from modeldrop.worker.decode import sound_headers
 from modeldrop.worker.tensors import bad_input
 
 _MARKS = {b"fLaC": "FLAC", b"OggS": "Ogg", b"ID3": "MP3"}
 _BLOCK_VALUES = 1 << 15
-_MAX_CHUNKS = 64
-_PCM, _EXTENSIBLE = 1, 0xFFFE
-_UNKNOWN_LENGTH = 0x7FFF0000
+# Encoders differ on whether they count an MP3's first frame, and on its padding.
+_MP3_SLACK = 2 * 1152
 
 
 def sound_format(data: bytes) -> str | None:
@@ -23,8 +22,7 @@ def sound_format(data: bytes) -> str | None:
         return "WAV"
     if data[:4] == b"FORM" and data[8:11] == b"AIF":
         return "AIFF"
-    # The sync word of a frame of MPEG layer 3.
-    if int.from_bytes(data[:2]) & 0xFFE6 == 0xFFE2:
+    if sound_headers.starts_mp3_frame(data):
         return "MP3"
     return next((kind for mark, kind in _MARKS.items() if data.startswith(mark)), None)
 
@@ -33,14 +31,21 @@ class SoundFile:
     """A job's file. It can be read any number of times, and holds no decoded samples."""
 
     def __init__(self, data: bytes, kind: str) -> None:
-        self._data, self._kind = data, kind
-        self._header, self._low_24_bits = (
-            _mended_wav_header(data) if kind == "WAV" else (b"", False)
-        )
+        data = sound_headers.without_id3(data)
+        kind = sound_format(data) or kind
+        if kind in ("WAV", "AIFF"):
+            sound_headers.check_chunks(data, kind)
+        elif kind == "Ogg":
+            sound_headers.check_ogg(data)
+        elif kind == "MP3":
+            sound_headers.check_mp3(data)
+        self._header, self._low_24_bits = sound_headers.mended_wav_header(data)
+        added = sound_headers.missing_xing_frame(data)
+        self._data, self._kind = added + data, kind
         with self._open() as file:
             self.rate: int = file.samplerate
             self.channels: int = file.channels
-            self.frames: int | None = file.frames if file.frames < 2**62 else None
+            self.frames: int | None = None if added or file.frames >= 2**62 else file.frames
             """As the file declares it. An encoder that wrote to a pipe could not."""
         if not 1000 <= self.rate <= 384_000:
             raise bad_input(f"the {kind} file has a rate of {self.rate} Hz: send 1000 to 384000 Hz")
@@ -56,9 +61,12 @@ class SoundFile:
                 yield block[:, 0] if self.channels == 1 else block.mean(axis=1)
         if not count:
             raise bad_input(f"the {self._kind} file holds no sound, or is cut short")
-        # libsndfile 1.2.0, which Debian 12 has, ends a cut FLAC file with no error.
-        if self._kind == "FLAC" and count < (self.frames or 0):
-            raise bad_input(f"the FLAC file is cut short: it has {count} of {self.frames} samples")
+        # libsndfile ends a cut MP3 with no error, and its 1.2.0, which Debian 12 has, a FLAC too.
+        slack = {"FLAC": 0, "MP3": _MP3_SLACK}.get(self._kind)
+        if slack is not None and count + slack < (self.frames or 0):
+            raise bad_input(
+                f"the {self._kind} file is cut short: it has {count} of {self.frames} samples"
+            )
 
     def _read(self, file: Any, frames: int) -> Array:
         try:
@@ -107,43 +115,3 @@ class _WithHeader(io.BytesIO):
             return super().seek(offset, whence)
         except (ValueError, OverflowError):
             return self.tell()
-
-
-def _mended_wav_header(data: bytes) -> tuple[bytes, bool]:
-    """Handles the kinds of WAV that libsndfile refuses, or misreads without an error.
-
-    Returns the header to show it, and whether each sample is in the low 24 of 32 bits.
-    """
-    if not data.startswith(b"RIFF"):
-        return b"", False
-    at, format_at = 12, None
-    for _ in range(_MAX_CHUNKS):
-        if at + 8 > len(data):
-            break
-        name, size = struct.unpack_from("<4sI", data, at)
-        at += 8
-        if name == b"fmt " and size >= 16:
-            format_at = at
-        if name != b"data" or format_at is None:
-            at += size + size % 2
-            continue
-        header = bytearray(data[:at])
-        if size == 0 or size >= _UNKNOWN_LENGTH:
-            # A recorder that writes to a pipe cannot go back to fill in the length.
-            size = len(data) - at
-            struct.pack_into("<I", header, at - 4, size)
-        elif at + size > len(data):
-            raise bad_input("the WAV file is cut short or damaged")
-        encoding, channels, _, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", data, format_at)
-        if encoding == _EXTENSIBLE and data[format_at + 26 : format_at + 40] == bytes(14):
-            # The encoding's number is there, without the rest of its GUID.
-            header[format_at : format_at + 2] = data[format_at + 24 : format_at + 26]
-        if (encoding, bits, frame_bytes) != (_PCM, 24, 4 * channels):
-            return bytes(header), False
-        # `arecord -f S24_LE` fills the low three of four bytes. Others leave the lowest one empty.
-        struct.pack_into("<H", header, format_at + 14, 32)
-        samples = np.frombuffer(data, np.int8, size // 4 * 4, at).reshape(-1, 4)
-        low, top = samples[:, 0], samples[:, 3]
-        top_is_padding = top.min(initial=0) >= -1 and top.max(initial=0) <= 0
-        return bytes(header), bool(top_is_padding or low.any())
-    return b"", False
