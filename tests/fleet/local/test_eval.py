@@ -132,6 +132,15 @@ def test_map_agrees_with_pycocotools(tmp_path, form):
     assert {each["label"]: each["ap"] for each in report["classes"]} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("name", [None, "", " ", ["dog"], True])
+def test_coco_category_without_a_name_is_refused(tmp_path, name):
+    categories = [{"id": 1, "name": "cat"}, {"id": 7, "name": name}]
+    coco = tmp_path / "a.json"
+    coco.write_text(json.dumps({"images": [], "annotations": [], "categories": categories}))
+    with pytest.raises(Rejected, match="category 7 has no name"):
+        read_dataset(coco)
+
+
 def annotated(folder, text):
     Image.new("L", (4, 4)).save(folder / "a.JPG", "JPEG")
     (folder / "a.txt").write_bytes(text.encode())

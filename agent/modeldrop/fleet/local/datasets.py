@@ -72,7 +72,7 @@ def _coco(path: Path, pictures: Path | None) -> Dataset:
     place = "the file"
     try:
         listed = document["categories"]
-        names = {str(each["id"]): str(each["name"]) for each in listed}
+        names = dict(map(_category, listed))
         images = {str(each["id"]): each for each in document["images"]}
         if len(images) < len(document["images"]) or len(names) < len(listed):
             raise ValueError("two images or two categories have the same id")
@@ -116,6 +116,14 @@ def _coco(path: Path, pictures: Path | None) -> Dataset:
         printable(f"{path.name} lists {missing.as_posix()}, which is not in {folder}: ")
         + "name the pictures' folder with --pictures",
     )
+
+
+def _category(entry: dict[str, Any]) -> tuple[str, str]:
+    """COCO's ids need not be a model's indexes, so they cannot stand in for a name."""
+    name = entry["name"]
+    if type(name) not in (str, int) or not str(name).strip():
+        raise ValueError(f"category {entry['id']} has no name")
+    return str(entry["id"]), str(name)
 
 
 def _yolo_from_yaml(path: Path, keypoints: bool) -> Dataset:
