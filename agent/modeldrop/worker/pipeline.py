@@ -17,6 +17,7 @@ from modeldrop.worker.segments import FrameClassification, Segments, make_sound_
 from modeldrop.worker.selection import Selector
 from modeldrop.worker.synthetic import seeded_inputs
 from modeldrop.worker.tasks.base import Labels, Task
+from modeldrop.worker.tasks.embedding import Embedding
 
 if TYPE_CHECKING:
     from modeldrop.worker.user_code import Job, UserCode
@@ -126,6 +127,8 @@ class Pipeline:
         outputs: Tensors,
         seen: "Job | None",
     ) -> Answer:
+        if job.payload is None and isinstance(task, Embedding):
+            return None  # Made-up tokens are all padding, and only their outputs are compared.
         if task:
             for array in inputs.values():
                 if array.size:

@@ -250,3 +250,19 @@ def test_tokens_are_pooled_without_their_padding(pooling, vector):
     takes = (TensorSpec("attention_mask", "INT64", (-1, -1)),)
     settled = Settled({"y": [[[1.0, 4], [3, 2], [9, 9]]]}, recipe, None, inputs=takes)
     assert settled.read({"attention_mask": np.array([[1, 1, 0]])})["embedding"].tolist() == vector
+
+
+@pytest.mark.parametrize(
+    ("head", "picture", "advice"),
+    [
+        (0, {"mean": 0, "std": 255}, 'set picture.resize to "letterbox"'),
+        (2, {"mean": 0, "std": 255}, 'set picture.resize to "letterbox"'),
+        (0, {"mean": 0, "std": 1, "resize": "letterbox"}, "--mean 0 --std 255"),
+        (3, {"mean": 0, "std": 255}, "differs from the custom of yolox models: mean 0, std 1"),
+        (0, {"scale": 1 / 255, "resize": "stretch"}, None),
+        (3, {"mean": [0, 0, 0], "std": 1}, None),
+    ],
+)
+def test_pictures_that_are_not_prepared_as_the_head_expects_get_advice(head, picture, advice):
+    notes = Settled(HEADS[head][1], DETECTION | {"picture": picture}).draft.notes
+    assert [advice in note for note in notes] == ([True] if advice else [])

@@ -1,5 +1,6 @@
 """Folders, configs and metadata, in the forms that their makers' tools write."""
 
+import asyncio
 import json
 import subprocess
 import tomllib
@@ -11,6 +12,7 @@ import pytest
 
 from modeldrop.compiler import sources
 from modeldrop.compiler.inspection import inspect
+from modeldrop.fleet.release.build import ReleaseInputs, pack
 from modeldrop.fleet.release.exporters import read_facts
 from modeldrop.fleet.release.recipe import prepare
 from modeldrop.protocol.errors import Rejected
@@ -97,6 +99,15 @@ def test_sentence_transformers_pooling_is_followed(tmp_path):
     assert facts(model).recipe["pooling"] == "cls"
 
 
+def test_pooled_embedding_is_checked_on_made_up_inputs(tmp_path):
+    inputs = {"attention_mask": (["batch", "tokens"], "int64")}
+    model = answering(tmp_path / "m.onnx", {"y": [[[1.0, 2, 3]]]}, inputs=inputs)
+    (tmp_path / "r.toml").write_text('task = "embedding"\npooling = "mean"')
+    contents = ReleaseInputs([model], recipe=tmp_path / "r.toml")
+    built = asyncio.run(pack(contents, "m", [], tmp_path, lambda notice: None))
+    assert [bool(sample.reference) for sample in built.release.samples] == [True] * 3
+
+
 def test_options_outrank_the_recipe_which_outranks_the_export(tmp_path):
     pretrained = {"input_size": [3, 64, 64], "crop_pct": 0.95, "interpolation": "bicubic"}
     config = {"num_classes": 3, "pretrained_cfg": pretrained | {"mean": [0.5], "std": [0.25]}}
@@ -107,6 +118,8 @@ def test_options_outrank_the_recipe_which_outranks_the_export(tmp_path):
     assert release.said.splitlines()[2:] == [
         "resize: stretch (from the recipe); filter bicubic (from timm's pretrained_cfg)",
         "scaling: mean 1 (from the recipe); std 3 (from the options)",
+        "the given scaling differs from timm's pretrained_cfg: mean 127.5, std 63.75. "
+        "Unless the model was trained with it, answers will be wrong",
     ]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from modeldrop.fleet.release.labels import Labels
 from modeldrop.protocol.recipe import read_recipe
 
@@ -60,9 +62,17 @@ class Draft:
 
     def offer(self, recipe: Mapping[str, Any], origin: str) -> None:
         """Takes what no earlier source has chosen."""
+        offered = dict(flattened(recipe))
+        if "picture.mean" in offered and any(map(self.is_the_users, _SCALING)):
+            mean, std = offered["picture.mean"], offered["picture.std"]
+            if not self.scales_by(mean, std):
+                self.notes.append(
+                    f"the given scaling differs from {origin}: mean {_shown(mean)}, std "
+                    f"{_shown(std)}. Unless the model was trained with it, answers will be wrong"
+                )
         taken = set(self.origins)
         taken.update(*(group for group in _GROUPS if taken.intersection(group)))
-        for key, value in flattened(recipe):
+        for key, value in offered.items():
             if key not in taken:
                 self.set(key, value, origin)
 
@@ -70,15 +80,20 @@ class Draft:
     def has_scaling(self) -> bool:
         return any(self.get(key) is not None for key in _SCALING)
 
+    def scales_by(self, mean: Any, std: Any) -> bool:
+        """Whether the recipe's scaling comes to about this one, which is for pixels of 0..255."""
+        scale, own_mean, own_std = (self.get(key) for key in _SCALING)
+        pixels = np.array([[0], [255]])
+        own = (pixels * (scale or 1) - np.array(own_mean or 0)) / np.array(own_std or 1)
+        return bool(np.allclose(own, (pixels - np.array(mean)) / np.array(std), 0.02, 0.02))
+
     def choices(self) -> Iterator[str]:
         """A line for each topic, such as `resize: letterbox (from the recipe)`."""
         for topic, keys in _TOPICS.items():
             by_origin: dict[str, list[str]] = {}
             for key in (key for key in keys if key in self.origins):
                 name, value = key.rpartition(".")[2], self.implicit.get(key, self.get(key))
-                numbers = value if isinstance(value, list) else [value]
-                shown = ",".join(f"{n:g}" if isinstance(n, float) else str(n) for n in numbers)
-                part = shown if name == topic else f"{name} {shown}"
+                part = _shown(value) if name == topic else f"{name} {_shown(value)}"
                 by_origin.setdefault(self.origins[key], []).append(part)
             if by_origin:
                 parts = (f"{', '.join(p)} (from {origin})" for origin, p in by_origin.items())
@@ -108,6 +123,11 @@ class Draft:
                 document.add(key, item)
         document.update(tables)
         return tomlkit.dumps(document)
+
+
+def _shown(value: Any) -> str:
+    values = value if isinstance(value, list) else [value]
+    return ",".join(f"{each:g}" if isinstance(each, float) else str(each) for each in values)
 
 
 def flattened(recipe: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -181,8 +181,22 @@ def _follow_head(draft: Draft, trial: Trial, head: Head) -> None:
         if spec.datatype.endswith("INT8") and not spec.scale:
             picture = {key: value for key, value in picture.items() if key not in ("mean", "std")}
         if "mean" in picture or draft.has_scaling or spec.datatype == "UINT8":
-            origin = f"the custom of {draft.get('detection.head')} models"
-            draft.offer({"picture": picture}, origin)
+            name = draft.get("detection.head") or draft.implicit.get("detection.head")
+            draft.offer({"picture": picture}, f"the custom of {name} models")
+            if name in ("yolov5", "yolov8", "yolov8-rows"):
+                _advise_on_raw_yolo(draft)
+
+
+def _advise_on_raw_yolo(draft: Draft) -> None:
+    """Several families share these heads, and 0.1.0 stretched their pictures, so nothing is set."""
+    if not (draft.get("picture.resize") or draft.get("picture.crop_fraction")):
+        draft.notes.append(
+            "pictures will be stretched, and most YOLOs are trained on a letterbox, so objects in "
+            'wide or tall ones may be missed: set picture.resize to "letterbox" in a --recipe, '
+            'or to "stretch" if that is meant'
+        )
+    if draft.has_scaling and not draft.scales_by(0, 255):
+        draft.notes.append("most YOLOs take pixels of 0..1, which is --mean 0 --std 255")
 
 
 def _fit(draft: Draft, trial: Trial) -> Task:
