@@ -1,5 +1,6 @@
 """Calls a function in a child process. Converters may crash, print, and leave files behind."""
 
+import contextlib
 import os
 import pickle
 import re
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,29 +20,43 @@ T = TypeVar("T")
 LOG = "output.log"
 """In the child's current folder: all that it has printed so far."""
 
-_ANSWER = "answer.pickle"
+_CALL, _ANSWER = "call.pickle", "answer.pickle"
+_PROGRESS = "INFO: modeldrop: "
+_PROGRESS_EVERY_S = 3.0
 _ROUTINE_LINES = ("INFO", "The device supports", "Don't has bizCode", "Start to", "CPU Group")
 _FAILED_CHECK = re.compile(r"^\[[\d:]+\] \S*:\d+: (Check failed: .* ==> )?")
 
 
-def isolated(subject: str, code: Code, timeout_s: float, call: Callable[[], T]) -> T:
-    """`call` must pickle, and its paths be absolute. A crash or a hang is Rejected(`code`)."""
+def isolated(
+    subject: str,
+    code: Code,
+    timeout_s: float,
+    call: Callable[[], T],
+    progress: Callable[[str], None] = lambda _: None,
+) -> T:
+    """`call` must pickle, and its paths be absolute. A crash or a hang is Rejected(`code`).
+
+    Every few seconds, `progress` gets what the child last gave to `report_progress`, if it is new.
+    """
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as name:
         folder = Path(name)
-        try:
-            with (folder / LOG).open("wb") as log:
-                status = subprocess.run(
-                    [sys.executable, "-P", "-m", __name__, name],
-                    input=pickle.dumps(call),
-                    stdout=log,
-                    stderr=log,
-                    timeout=timeout_s,
-                    # This unbuffers C's stdout too, so that its last output survives a crash.
-                    env=os.environ | {"PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1"},
-                    check=False,
-                ).returncode
-        except subprocess.TimeoutExpired:
-            raise Rejected(code, f"{subject} did not finish in {timeout_s:g} s") from None
+        (folder / _CALL).write_bytes(pickle.dumps(call))
+        with (folder / LOG).open("wb") as log:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, name],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # This unbuffers C's stdout too, so that its last output survives a crash.
+                env=os.environ | {"PYTHONUNBUFFERED": "1", "OPENBLAS_NUM_THREADS": "1"},
+            )
+        with child:
+            try:
+                status = _wait(child, timeout_s, folder / LOG, progress)
+            finally:
+                child.kill()
+        if status is None:
+            raise Rejected(code, f"{subject} did not finish in {timeout_s:g} s")
         if status or not (folder / _ANSWER).exists():
             how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
             raise Rejected(code, ": ".join([f"{subject} {how}", *output_lines(folder / LOG)[-1:]]))
@@ -48,6 +64,24 @@ def isolated(subject: str, code: Code, timeout_s: float, call: Callable[[], T]) 
     if isinstance(answer, ModeldropError):
         raise answer
     return answer
+
+
+def report_progress(text: str) -> None:
+    """For the child to call."""
+    print(_PROGRESS + text)
+
+
+def _wait(
+    child: "subprocess.Popen[bytes]", timeout_s: float, log: Path, progress: Callable[[str], None]
+) -> int | None:
+    deadline, said = time.monotonic() + timeout_s, ""
+    while (left_s := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(min(left_s, _PROGRESS_EVERY_S))
+        reports = re.findall(f"{_PROGRESS}(.*)\n", log.read_text(errors="replace"))
+        if reports and reports[-1] != said:
+            progress(said := reports[-1])
+    return None
 
 
 def output_lines(log: Path) -> list[str]:
@@ -62,7 +96,7 @@ def _serve(folder: str) -> None:
     system.disable_core_dumps()
     os.chdir(folder)
     try:
-        answer: Any = pickle.load(sys.stdin.buffer)()
+        answer: Any = pickle.loads(Path(_CALL).read_bytes())()
     except ModeldropError as error:
         answer = error
     Path(_ANSWER).write_bytes(pickle.dumps(answer))

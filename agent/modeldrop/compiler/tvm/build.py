@@ -1,5 +1,6 @@
 """From a TFLite or ONNX file to one shared object that holds code, weights and description."""
 
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from modeldrop.compiler.isolation import report_progress
 from modeldrop.compiler.tvm import from_tflite
 from modeldrop.compiler.tvm.batches import items_are_independent
 from modeldrop.compiler.tvm.fusion import fuse_windows
@@ -40,8 +42,12 @@ _MANIFEST_ASSEMBLY = f"""
 class Kernel:
     name: str
     operators: tuple[str, ...]
-    source: str
-    """The scheduled function, as TVMScript."""
+    function: Any
+
+    @property
+    def source(self) -> str:
+        """The scheduled function, as TVMScript."""
+        return str(self.function.script())
 
 
 def build(model: Path, target: Target, out: Path) -> list[Kernel]:
@@ -50,6 +56,7 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
     Raises Rejected(COMPILE_FAILED), with the operator at fault.
     """
     linker = target.linker()
+    report_progress("importing the model")
     runtime, module, signature = _import(model)
     llvm, weights = llvm_target(target), Weights()
     with refusing("the model"):
@@ -58,18 +65,21 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
         compiled = _as_compiled(signature, module["main"])
         if not items_are_independent(Source(runtime, {"model": str(model)}), signature):
             signature = compiled
+        report_progress("writing the kernels")
         module, tiled = fuse_windows(module, target, weights)
         with llvm:
             module, others = fuse_rest(module, target)
         operators = tiled | others
         kernels = [
-            Kernel(name, operators[name], module[name].script())
+            Kernel(name, operators[name], module[name])
             for name in dict.fromkeys([*called(module["main"]), *others])
         ]
-        executable = lower(module, llvm, tiled)
     version = ".".join(tvm.__version__.split(".")[:2])
     header = Header(target.arch, target.features, version, target.name, Description((signature,)))
-    _link(executable, header, weights, linker, out)
+    with tempfile.TemporaryDirectory() as name:
+        with refusing("the model"):
+            executable, objects = lower(module, llvm, tiled, Path(name))
+        shutil.copyfile(_link(executable, objects, header, weights, linker, Path(name)), out)
     return kernels
 
 
@@ -115,22 +125,20 @@ def _as_compiled(signature: Signature, main: Any) -> Signature:
     )
 
 
-def _link(executable: Any, header: Header, weights: Weights, linker: str, out: Path) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "manifest.json").write_bytes(encode_manifest(header))
-        (folder / "manifest.s").write_text(_MANIFEST_ASSEMBLY)
-        ours = ["manifest.s", weights.write(folder)]
+def _link(
+    executable: Any, kernels: list[str], header: Header, weights: Weights, linker: str, folder: Path
+) -> Path:
+    (folder / "manifest.json").write_bytes(encode_manifest(header))
+    (folder / "manifest.s").write_text(_MANIFEST_ASSEMBLY)
+    ours = [*kernels, "manifest.s", weights.write(folder)]
 
-        def run_linker(library: str, objects: list[str], options: Sequence[str] = ()) -> None:
-            # A model that needs no kernel comes as C, with options.
-            command = [linker, "-shared", "-fPIC", "-Wl,-S", *options, "-o", library, *objects]
-            command += [*ours, "-lm"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-            if done.returncode:
-                raise Rejected(
-                    Code.COMPILE_FAILED, f"{linker} failed: {done.stderr.strip()[-400:]}"
-                )
+    def run_linker(library: str, objects: list[str], options: Sequence[str] = ()) -> None:
+        # A model that needs no kernel comes as C, with options.
+        command = [linker, "-shared", "-fPIC", "-Wl,-S", *options, "-o", library, *objects]
+        command += [*ours, "-lm"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise Rejected(Code.COMPILE_FAILED, f"{linker} failed: {done.stderr.strip()[-400:]}")
 
-        executable.export_library(str(folder / "model.so"), fcompile=run_linker)
-        out.write_bytes((folder / "model.so").read_bytes())
+    executable.export_library(str(folder / "model.so"), fcompile=run_linker)
+    return folder / "model.so"
