@@ -61,6 +61,11 @@ def test_many_pieces_a_burst_of_jobs_and_a_job_sent_during_a_restart(fleet, affi
     assert waiting.result().outputs["y"][0, 0] == 2
 
 
+@pytest.mark.parametrize("fleet", ["aedes"], indirect=True)
+def test_device_is_ready_without_waiting_for_a_health_interval(fleet):
+    assert fleet.daemon("a", f"{fleet.settings}health_interval_s = 3600").health()["ready"]
+
+
 @pytest.mark.parametrize("fleet", ["aws-limits"], indirect=True)
 def test_job_over_the_size_limit_is_refused_before_it_is_sent(fleet):
     with pytest.raises(ModeldropError, match="the broker takes 131072"):

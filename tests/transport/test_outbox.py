@@ -39,7 +39,7 @@ async def test_message_that_is_too_large_or_refused_fails_alone():
 async def test_only_the_message_that_ends_connections_takes_the_blame():
     (session, link), fates = await connected(), {}
     for topic in ("before", "poison", "after"):
-        session.publish(topic, b"x", lives=2, done=lambda e, t=topic: fates.update({t: e}))
+        session.publish(topic, b"x", max_attempts=2, done=lambda e, t=topic: fates.update({t: e}))
     link = await session.reconnect()
     session.publish("at most once", b"x", qos=0)
     assert link.topics == ["before"]
@@ -56,7 +56,7 @@ async def test_only_the_message_that_ends_connections_takes_the_blame():
 async def test_hang_up_over_an_answer_causes_no_back_off(for_job, at_once):
     session, _ = await connected()
     running = asyncio.create_task(session.run())
-    session.publish("poison", b"x", lives=3, for_job=for_job)
+    session.publish("poison", b"x", max_attempts=3, for_job=for_job)
     for _ in range(10):
         if session.link:
             session.link.close("the broker hung up")

@@ -167,7 +167,7 @@ class Backlog:
             result.payload,
             props=codec.properties(user=user),
             done=later,
-            lives=1,
+            max_attempts=1,
         )
 
     def _answered(self, result: _Result, error: ModeldropError | None) -> None:

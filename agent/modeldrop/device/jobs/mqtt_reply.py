@@ -41,7 +41,7 @@ class MqttReply:
             self.receipt.answered = True
         topic, done = self.response_topic or self.results_topic, partial(self._sent, body)
         self.session.publish(
-            topic, body, qos=self.qos, props=props, done=done, lives=2, for_job=True
+            topic, body, qos=self.qos, props=props, done=done, max_attempts=2, for_job=True
         )
 
     def send_error(self, body: bytes) -> None:
@@ -60,7 +60,7 @@ class MqttReply:
     ) -> None:
         qos = self.qos if qos is None else qos
         props = codec.properties(user=user)
-        self.session.publish(topic, payload, qos=qos, props=props, lives=2, for_job=True)
+        self.session.publish(topic, payload, qos=qos, props=props, max_attempts=2, for_job=True)
 
     def _sent(self, body: bytes, error: ModeldropError | None) -> None:
         if error is None:

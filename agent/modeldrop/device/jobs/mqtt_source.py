@@ -59,7 +59,8 @@ class MqttJobSource:
         self._streams = config.topic_streams()
         self._check_streams()
         self.own = self._session("jobs", persistent=True, on_message=self._own_job)
-        self.own.on_connect, self.own.on_disconnect = self.probe, self._disconnected
+        # Not on connecting: aedes handles a message before the subscription that preceded it.
+        self.own.on_settled, self.own.on_disconnect = self.probe, self._disconnected
         self.own.subscribe([self._topics.infer(names.device_target(device), "#")])
         self.sessions = [self.own]
         # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
@@ -152,7 +153,7 @@ class MqttJobSource:
         return self.sessions[-1]
 
     def _disconnected(self) -> None:
-        self._echoed = False
+        self._probe, self._echoed = b"", False
         self.on_change()
 
     def _pump(self) -> None:

@@ -67,7 +67,7 @@ class JobRequester:
             self._answers[tail], self._bytes = answer, self._bytes + len(payload)
             props = codec.properties(expiry_s=math.ceil(min(timeout_s, 2**31)) + 1, user=user)
             topic = connection.topics.infer(target, model, tail)
-            job = connection.session.publish(topic, payload, props=props, done=sent, lives=3)
+            job = connection.session.publish(topic, payload, props=props, done=sent, max_attempts=3)
         if target.startswith("groups/") and link and not link.v5 and not self._sharing:
             self._sharing = asyncio.create_task(self._probe_sharing(target))
         try:

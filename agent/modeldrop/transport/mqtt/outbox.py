@@ -23,7 +23,7 @@ class Outgoing:
     retain: bool
     props: bytes
     done: Done | None
-    lives: int
+    max_attempts: int
     """How many connections may end with it in flight before it fails."""
     qos: int = 1
     """A QoS 0 message waits here only under a rate limit, or behind a suspect."""
@@ -31,8 +31,8 @@ class Outgoing:
     """Whether to fail where the broker lacks its QoS or retention, in place of doing without."""
     for_job: bool = False
     """Whether a job's sender had a say in its topic or size, so that the broker may hang up."""
-    suspect: bool = False
-    """A connection ended while it was in flight."""
+    failed_attempts: int = 0
+    """How many connections ended while it was in flight. One makes it a suspect."""
     size: int = 0
     """The memory that it holds in the outbox, with what `done` keeps to send it elsewhere."""
 
@@ -65,7 +65,7 @@ class Outbox:
         try:
             self.waiting.remove(message)
         except ValueError:
-            message.lives = 1
+            message.max_attempts = 1
             return False
         self.size_bytes -= message.size
         return True
@@ -82,7 +82,7 @@ class Outbox:
             if error := self.write(link, message, packet_id):
                 self._finish(message, error)
             elif packet_id:
-                in_flight[packet_id], self.is_isolating = message, message.suspect
+                in_flight[packet_id], self.is_isolating = message, message.failed_attempts > 0
             elif message.qos:
                 self._finish(message, None)
             else:
@@ -126,11 +126,10 @@ class Outbox:
         lost, self.in_flight = list(self.in_flight.values()), {}
         self.wrote_for_job = self.is_isolating = False
         for message in lost:
-            message.lives -= 1
-            message.suspect = True
-        self.waiting.extendleft(m for m in reversed(lost) if m.lives)
+            message.failed_attempts += 1
+        self.waiting.extendleft(m for m in reversed(lost) if m.failed_attempts < m.max_attempts)
         for message in lost:
-            if not message.lives:
+            if message.failed_attempts >= message.max_attempts:
                 why = f"the connection kept ending while a message on {message.topic} was in flight"
                 self._finish(message, Unavailable(Code.BROKER_UNREACHABLE, why))
 

@@ -56,6 +56,8 @@ class Session:
         self.min_retry_s = 0.0
         self.on_message = on_message
         self.on_connect: Callable[[], None] = lambda: None
+        self.on_settled: Callable[[], None] = lambda: None
+        """Called when the broker has answered every subscription."""
         self.on_disconnect: Callable[[], None] = lambda: None
         self.on_writable: Callable[[], None] = lambda: None
         self.has_room: Callable[[], bool] = lambda: True
@@ -206,7 +208,7 @@ class Session:
         retain: bool = False,
         props: bytes = b"",
         done: Done | None = None,
-        lives: int = 5,
+        max_attempts: int = 5,
         strict: bool = False,
         for_job: bool = False,
     ) -> Outgoing:
@@ -215,7 +217,7 @@ class Session:
         Where the broker lacks QoS 1 or retained messages, a `strict` message fails by name.
         Any other goes without them, so that a device can still say what is wrong.
         """
-        message = Outgoing(topic, payload, retain, props, done, lives, qos, strict, for_job)
+        message = Outgoing(topic, payload, retain, props, done, max_attempts, qos, strict, for_job)
         link, outbox = self.link, self._outbox
         self._retains |= retain
         if qos or (link and (outbox.pace.is_limited or outbox.is_isolating) and not self.congested):
@@ -305,6 +307,7 @@ class Session:
         self.denied.update(f for f, ok in zip(filters, granted, strict=False) if not ok)
         if not self._requests:
             self._settled.set()
+            self.on_settled()
 
     def _send_acks(self) -> None:
         window = self.window
@@ -319,7 +322,7 @@ class Session:
 
     def _send_probe(self, payload: bytes, taken: Callable[[], None]) -> None:
         assert self._probe_topic
-        self.publish(self._probe_topic, payload, done=lambda _: taken(), lives=1)
+        self.publish(self._probe_topic, payload, done=lambda _: taken(), max_attempts=1)
 
     def _is_busy(self) -> bool:
         """Whether something other than the broker's window explains why no message arrives."""
