@@ -96,3 +96,18 @@ async def test_filter_that_the_broker_cannot_serve_is_named_and_not_sent(lacks, 
     assert link.subscribed == ["plain"] and session.denied == {refused}
     (problem,) = session.problems()
     assert f"no {lacks.replace('_', ' ')}" in problem.message
+
+
+@in_virtual_time
+async def test_message_behind_a_stalled_socket_can_still_be_withdrawn():
+    session = FakeSession()
+    await session.connect()
+    link = session.link
+    session.publish("first", b"x")
+    link.backlog_bytes = 5 << 20
+    unwanted = session.publish("unwanted", b"x")
+    session.publish("last", b"x")
+    assert session.withdraw(unwanted)
+    link.backlog_bytes = 0
+    link.confirm(0)
+    assert link.topics == ["first", "last"]

@@ -14,6 +14,8 @@ from modeldrop.transport.mqtt.rate_limit import TokenBucket
 
 Done = Callable[[ModeldropError | None], None]
 _REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
+_MAX_BACKLOG_BYTES = 4 << 20
+"""Behind this much that the socket has not taken, messages wait here, and can be withdrawn."""
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +75,8 @@ class Outbox:
     def pump(self, link: Link) -> None:
         waiting, in_flight = self.waiting, self.in_flight
         while waiting and len(in_flight) < link.window and not self.is_isolating:
+            if link.backlog_bytes > _MAX_BACKLOG_BYTES and in_flight:
+                return
             if self.pace.is_limited and (pause_s := self.pace.take()):
                 if self._timer is None:
                     self._timer = asyncio.get_running_loop().call_later(pause_s, self._turn_came)
