@@ -1,6 +1,7 @@
 """What a broker lacks is named, with its remedy, by doctor, health and the failing command."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -75,11 +76,12 @@ def test_no_shared_subscriptions(fleet_on, affine, kind, settings):
     fleet = fleet_on(kind, settings)
     a = fleet.daemon("a", settings + QUICK, "--group", "g")
     fleet.push(affine(2))
+    unanswered = fleet.client.submit("m", b"{}", group="g", timeout=8)
     found = doctor(fleet, "--group", "g")
     assert "send each job to one device" in found["sharing"] and "permission" not in found
     until_reported(a, "no shared subscriptions")
     with pytest.raises(Rejected, match="no shared subscriptions"):
-        fleet.client.infer("m", b"{}", group="g", timeout=8)
+        unanswered.result()
 
 
 def test_broker_that_lacks_nothing_gets_no_list_and_keeps_no_probe(fleet_on, affine):
@@ -98,8 +100,9 @@ def exact_only(request, fleet_on):
 
 def test_late_device_gets_its_models_where_wildcards_bring_nothing(exact_only, affine):
     fleet = exact_only
+    a = fleet.daemon("a", QUICK, "--group", "g", start=False).start(ready=False)
     assert "name `devices`" in doctor(fleet)["retained"]
-    a = fleet.daemon("a", QUICK, "--group", "g")
+    a.until(a.is_ready)
     until_reported(a, "has no list of models")
 
     notes = []
@@ -115,11 +118,14 @@ def test_late_device_gets_its_models_where_wildcards_bring_nothing(exact_only, a
     b.until(lambda: all(map(b.serving, ("m", "other", "own"))))
     assert [b.ask(m)["outputs"][0]["data"][0] for m in ("m", "other", "own")] == [2, 3, 4]
 
-    assert "name the fleet's `devices`" in fleet.cli("status", expect=1).stderr
+    with ThreadPoolExecutor() as threads:  # each of these mostly waits for silence
+        status = threads.submit(fleet.cli, "status", expect=1)
+        pruning = threads.submit(fleet.client.prune)
+        with Client(fleet.broker.url, devices=["a", "b"]) as client:
+            assert sorted(client.status()["b"].models) == ["m", "other", "own"]
+    assert "name the fleet's `devices`" in status.result().stderr
     with pytest.raises(ModeldropError, match="blobs cannot be listed"):
-        fleet.client.prune()
-    with Client(fleet.broker.url, devices=["a", "b"]) as client:
-        assert sorted(client.status()["b"].models) == ["m", "other", "own"]
+        pruning.result()
     assert "modeldrop/devices/a/models/m" in fleet.client.forget("a")
 
 

@@ -27,6 +27,7 @@ from rigs.waiting import until
 from rigs.worker import load_of
 
 IMITATION = Path(__file__).parents[1] / "rigs/workstation"
+slow = pytest.mark.skipif("not config.getoption('full')", reason="it is slow: run scripts/faults")
 
 
 @pytest.fixture
@@ -35,28 +36,32 @@ def to_workstation(monkeypatch):
     return lambda: monkeypatch.setenv("PYTHONPATH", str(IMITATION), prepend=os.pathsep)
 
 
-def test_operator_commands_need_nothing_of_linux(fleet, affine, tmp_path, to_workstation):
-    pi = fleet.daemon("pi", 'groups = ["g"]')
+def test_main_commands_need_nothing_of_linux(fleet, affine, tmp_path, to_workstation):
+    fleet.daemon("pi")
     to_workstation()
     job, release = tmp_path / "x.npy", ["--name", "m", "--probation", "0"]
     np.save(job, np.ones((1, 4), "float32"))
 
-    def answer():
-        done = fleet.cli("infer", "m", job, "--device", "pi", "--json")
-        return json.loads(done.stdout)["outputs"][0]["data"][0]
-
-    fleet.cli("keygen", tmp_path / "new.key")
-    fleet.cli("inspect", affine(2))
     predicted = json.loads(fleet.cli("predict", affine(2), job, "--json").stdout)
     assert predicted["outputs"][0]["data"] == [2] * 4
-    fleet.cli("push", affine(2), *release, "--group", "g", "--sample", job, "--wait", "active")
-    assert answer() == 2
+    fleet.cli("push", affine(2), *release, "--all", "--sample", job)
+    answer = json.loads(fleet.cli("infer", "m", job, "--device", "pi", "--json").stdout)
+    assert answer["outputs"][0]["data"] == [2] * 4
+    assert "1 online" in fleet.cli("status").stdout
+
+
+@slow
+def test_other_commands_need_nothing_of_linux(fleet, affine, tmp_path, to_workstation):
+    pi, release = fleet.daemon("pi", 'groups = ["g"]'), ["--name", "m", "--probation", "0"]
+    to_workstation()
+    fleet.cli("keygen", tmp_path / "new.key")
+    fleet.cli("inspect", affine(2))
+    fleet.cli("push", affine(2), *release, "--group", "g", "--wait", "active")
     fleet.cli("promote", "m", "--from", "g", "--all")
     fleet.cli("rollout", affine(3), *release, "--all")
     assert pi.ask("m")["outputs"][0]["data"][0] == 3
     fleet.cli("rollback", "m", "--all")
     assert pi.ask("m")["outputs"][0]["data"][0] == 2
-    assert "1 online" in fleet.cli("status").stdout
     assert "current" in fleet.cli("history", "m").stdout
     findings = json.loads(fleet.cli("doctor", "--json").stdout)["findings"]
     assert {"broker", "runtime", "system"} <= {f["check"] for f in findings if f["verdict"] == "ok"}
@@ -88,6 +93,7 @@ def test_commands_that_listen_start_there(broker, tmp_path, to_workstation, comm
             process.kill()
 
 
+@slow
 def test_models_are_compiled_and_timed_there(fleet, affine, tmp_path, to_workstation):
     to_workstation()
     fleet.cli("compile", affine(2), "--to", "mnn", "-o", tmp_path / "m.mnn")
