@@ -15,6 +15,7 @@ from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.text import printable
 
 CONFIG, PREPROCESSOR, POOLING = "config.json", "preprocessor_config.json", "1_Pooling/config.json"
+DENSE = "2_Dense/config.json"
 _SUFFIXES = (".onnx", ".tflite", ".mnn")
 _HUB_NAME = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.+))?")
 _MAX_LISTED = 12
@@ -120,7 +121,7 @@ def _download(name: str) -> Located:
         file = fetch(str(chosen))
         companions = [chosen.parent / weights for weights in inspect(file).external_files]
         for folder in chosen.parents:
-            companions += [folder / config for config in (CONFIG, PREPROCESSOR, POOLING)]
+            companions += [folder / config for config in (CONFIG, PREPROCESSOR, POOLING, DENSE)]
         for companion in set(map(str, companions)).intersection(files):
             fetch(companion)
     except (Rejected, Unavailable):

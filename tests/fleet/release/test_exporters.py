@@ -97,6 +97,17 @@ def test_sentence_transformers_pooling_is_followed(tmp_path):
     pooling = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
     assert facts(model).recipe["pooling"] == "cls"
+    # Pooled tokens are not the embedding of a model that has a layer after its pooling.
+    (tmp_path / "2_Dense").mkdir()
+    (tmp_path / "2_Dense/config.json").write_text('{"in_features": 4, "out_features": 2}')
+    release = Release(model)
+    assert (release.recipe, "lacks the layer in 2_Dense" in release.said) == ({}, True)
+
+
+def test_normalisation_of_sound_is_not_left_out_in_silence(tmp_path):
+    processor = {"sampling_rate": 16000, "do_normalize": True}
+    model = exported(tmp_path, {"model_type": "wav2vec2"}, processor, shape=(1, 800))
+    assert "normalises each sound" in Release(model, "sound.rate = 16000").said
 
 
 def test_pooled_embedding_is_checked_on_made_up_inputs(tmp_path):

@@ -4,7 +4,7 @@ sentence-transformers."""
 from collections.abc import Mapping
 from typing import Any
 
-from modeldrop.compiler.sources import CONFIG, POOLING, PREPROCESSOR
+from modeldrop.compiler.sources import CONFIG, DENSE, POOLING, PREPROCESSOR
 from modeldrop.fleet.release.exporters.base import Export, Facts, scaling
 from modeldrop.fleet.release.labels import labels_in
 from modeldrop.worker.tasks.embedding import attention_mask
@@ -42,6 +42,10 @@ def read(export: Export) -> Facts | None:
         export.notes.append(f"{PREPROCESSOR} has {steps[0]}, so it is not used: set [picture]")
     elif processor.keys() & {"size", "image_mean"}:
         recipe["picture"] = _resizing(processor, config["model_type"]) | _pixels(processor)
+    elif processor.get("sampling_rate") and processor.get("do_normalize"):
+        export.notes.append(
+            f"{PREPROCESSOR} normalises each sound, and [sound] does not: do that in [code]"
+        )
     return Facts("Hugging Face's configs", recipe, labels_in(config["id2label"]) if named else None)
 
 
@@ -55,6 +59,12 @@ def _task(export: Export, config: Mapping[str, Any]) -> dict[str, Any]:
     if tokens and "logits" not in outputs:
         # A text encoder. Whatever its config says, the export left its head out.
         is_encoder = attention_mask(export.signature) and not config.get("is_encoder_decoder")
+        if is_encoder and export.config(DENSE):
+            export.notes.append(
+                f"the export lacks the layer in {DENSE}, so it gives its tokens' vectors and no "
+                "embedding: export the whole model, with the output sentence_embedding"
+            )
+            return {}
         return {"task": "embedding", "output": tokens[0], **_pooling(export)} if is_encoder else {}
     if task is None or config.get("problem_type") == "regression":
         return {}
