@@ -33,13 +33,14 @@ def test_results_survive_an_outage_with_a_kill_and_a_power_cut(
         assert not camera.results()
         uplink.down, ended = False, time.time()
         pi.until(lambda: len(camera.times) - 1 in camera.results())
-        results = camera.results()
+        results, drain_s = camera.results(), time.time() - ended
         pi.stop()
     assert list(results) == sorted(results)
     lost = [at for frame, at in enumerate(camera.times) if frame not in results]
     before_s = [min((f - at for f in faults if f >= at), default=99) for at in lost]
     tally(
         outage_s=round(ended - began),
+        drain_s=round(drain_s),
         results=len(camera.times),
         arrived=len(results),
         lost_before_s=[round(each, 1) for each in before_s],

@@ -140,6 +140,10 @@ def test_metrics_pass_promtool_whatever_devices_say(fleet, dashboard):
         for sample in family.samples
     }
     assert values["model_jobs_total", "good"] == 7
+    assert 'model_recent_predictions{class="cat",device="good",model="m"} 7' in page
+    assert 'model_recent_scores{device="good",from="0.9",model="m"} 7' in page
+    assert values["model_recent_empty_results", "good"] == 3
+    assert values["device_spool_dropped_results_total", "good"] == 2
     assert values["model_latency_p99_seconds", "good"] == 0.006
     assert (values["device_online", "hostile"], values["device_online", "dead"]) == (1, 0)
     assert ("device_temperature_celsius", "dead") not in values

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import queue
 import socket
 import time
 
+from rigs.fleet import X
 from rigs.link import PoorLink, _end, _spawn
 
 RESULTS = "modeldrop/devices/pi/results/m/door"
@@ -58,7 +60,12 @@ class Camera:
     """
 
     def __init__(self, fleet, daemon):
-        self._wire, self._daemon, self.times = fleet.wire, daemon, []
+        self._wire, self._answers, self.times = fleet.wire, queue.SimpleQueue(), []
+        self._jobs = f"modeldrop/devices/{daemon.name}/infer/m/after-frame"
+        # `Wire.ask` searches every message so far, and would fall behind in a long run.
+        answers = self._jobs.replace("/infer/", "/results/")
+        self._wire.client.message_callback_add(answers, lambda *got: self._answers.put(got[2]))
+        self._wire.subscribe(answers)
         self._wire.subscribe(RESULTS)
 
     def send(self, count, per_s=1000):
@@ -68,7 +75,8 @@ class Camera:
             self._wire.publish("cameras/door", json.dumps([len(self.times)] * 4))
             # The frame comes on another connection, so it may be behind the first job.
             for _ in range(2):
-                assert "outputs" in self._daemon.ask("m")
+                self._wire.publish(self._jobs, X, qos=0, wait=False)
+                assert b'"outputs"' in self._answers.get(timeout=60).payload
             self.times.append(time.time())
 
     def results(self):

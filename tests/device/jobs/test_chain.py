@@ -14,7 +14,7 @@ from modeldrop import Rejected
 from modeldrop.fleet.local.datasets import read_dataset
 from modeldrop.protocol.chains import refuse_cycle
 from modeldrop.protocol.jobs import Result
-from rigs import models
+from rigs import models, released
 from rigs.fleet import COMMAND
 from rigs.pictures import saved
 from rigs.waiting import until
@@ -27,21 +27,29 @@ def halves(kind):
     pixels = np.zeros((48, 64, 3), np.uint8)
     pixels[:, :32, 0] = pixels[:, 32:, 2] = 255
     image = Image.fromarray(pixels)
-    if kind != "Y4M":
-        return saved(image, kind)
+    return as_frame(image) if kind == "Y4M" else saved(image, kind)
+
+
+def as_frame(image):
+    """As a camera's frame reaches a worker."""
     planes = b"".join(plane.tobytes() for plane in image.convert("YCbCr").split())
-    return b"YUV4MPEG2 W64 H48 C444 XCOLORRANGE=FULL\nFRAME\n" + planes
+    return b"YUV4MPEG2 W%d H%d C444 XCOLORRANGE=FULL\nFRAME\n" % image.size + planes
 
 
-def push_detector(fleet, tmp_path, name, then, **options):
+def detector(tmp_path, name, then):
     boxes = [[[0, 0, 1, 0.5], [0, 0.5, 1, 1], [0.25, 0.25, 0.5, 0.5]]]
     outputs = {"a": boxes, "b": [[0.0, 0.0, 1.0]], "c": [[0.875, 0.75, 0.625]], "d": [3.0]}
     recipe = tmp_path / f"{name}.toml"
+    table = f"[then]\n{then}" if then else ""
     recipe.write_text(
         'task = "detection"\nlabels = ["thing", "speck"]\n[detection]\nhead = "ssd"\n'
-        f'classes_output = "b"\nscores_output = "c"\n[then]\n{then}'
+        f'classes_output = "b"\nscores_output = "c"\n{table}'
     )
-    model = models.fixed(tmp_path / f"{name}.tflite", [1, 8, 8, 3], outputs)
+    return models.fixed(tmp_path / f"{name}.tflite", [1, 8, 8, 3], outputs), recipe
+
+
+def push_detector(fleet, tmp_path, name, then, **options):
+    model, recipe = detector(tmp_path, name, then)
     return fleet.push(model, name=name, recipe=recipe, **options)
 
 
@@ -124,6 +132,25 @@ def test_crops_are_bounded_and_a_cycle_is_refused(fleet, tmp_path, monkeypatch):
     assert inner["then"]["code"] == "unknown_model"
 
 
+def test_release_0_1_0_refuses_a_release_with_then_and_keeps_its_model(fleet, tmp_path):
+    old = released.daemon(fleet)
+    push_detector(fleet, tmp_path, "m", None, version="plain")
+    push_detector(fleet, tmp_path, "m", 'model = "colours"', wait=None)
+    old.until(lambda: old.update("m").get("code") == "unsupported")
+    assert "then" in old.update("m")["detail"]
+    assert old.ask("m", halves("PNG"))["model_version"] == "plain"
+
+
+def test_predict_gives_the_boxes_and_says_that_the_second_model_is_not_run(tmp_path):
+    model, recipe = detector(tmp_path, "m", 'model = "colours"')
+    job = tmp_path / "job.json"
+    job.write_text(json.dumps({"image": base64.b64encode(halves("PNG")).decode()}))
+    command = [*COMMAND, "predict", model, job, "--recipe", recipe, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert seconds(json.loads(done.stdout)) == [None] * 3
+    assert "no box is given to colours" in done.stderr
+
+
 def test_cycle_among_other_models_does_not_hang_the_check():
     assert refuse_cycle("a", "b", {"b": "c", "c": "b"}.get) is None
 
@@ -173,5 +200,7 @@ def test_parrot_that_the_detector_finds_is_a_macaw(fleet, corpus, tmp_path):
         label_offset=-1,
         recipe=recipe,
     )
-    best = fleet.client.infer("m", corpus / "inputs/parrot.jpg", device=pi.name).predictions[0]
-    assert (best["label"], best["then"]["predictions"][0]["label"]) == ("bird", "macaw")
+    parrot = corpus / "inputs/parrot.jpg"
+    for job in (parrot.read_bytes(), as_frame(Image.open(parrot))):
+        best = pi.ask("m", job)["predictions"][0]
+        assert (best["label"], best["then"]["predictions"][0]["label"]) == ("bird", "macaw")

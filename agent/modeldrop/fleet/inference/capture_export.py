@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,7 @@ def export(folder: Path, model: str, out: Path) -> tuple[int, int]:
     check_target(out)
     if not (folder / INDEX).is_file():
         raise Rejected(Code.NOT_FOUND, f"{folder} holds no captures")
-    lines = (folder / INDEX).read_bytes().splitlines()
-    rows = [row for row in (_Row.decode(x) for x in lines if x.strip()) if row.model == model]
+    rows = [row for row in _rows(folder / INDEX) if row.model == model]
     present = [row for row in rows if (folder / Path(row.file).name).is_file()]
     out.mkdir(parents=True, exist_ok=True)
     has_boxes = any(row.boxes is not None and not row.crops for row in present)
@@ -48,6 +48,15 @@ def export(folder: Path, model: str, out: Path) -> tuple[int, int]:
     versions = ", ".join(sorted({row.model_version or "unknown" for row in present}))
     (out / _NOTE).write_text(f"{_WARNING}\n\nThe model was {model}, version {versions}.\n", "utf-8")
     return written, len(rows) - written
+
+
+def _rows(index: Path) -> Iterator[_Row]:
+    for number, line in enumerate(index.read_bytes().splitlines(), 1):
+        try:
+            if line.strip():
+                yield _Row.decode(line)
+        except Rejected as error:
+            raise Rejected(error.code, f"line {number} of {index} is {error.message}") from None
 
 
 def _picture(path: Path) -> Image.Image | None:

@@ -10,10 +10,11 @@ from typing import Any
 
 from modeldrop.compiler.sources import default_name
 from modeldrop.fleet.inference.codec import Result, decode
-from modeldrop.fleet.progress import Notify
+from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.build import ReleaseInputs, pack
 from modeldrop.pool.machine import Machine
 from modeldrop.pool.process import Worker
+from modeldrop.protocol.chains import second_model
 from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.worker import ipc
 
@@ -40,6 +41,8 @@ class LocalModel:
         name = name.encode(errors="replace").decode()
         job = ipc.JobInfo(name, time.monotonic(), properties=dict(parameters))
         meta, body = await self._worker.call(ipc.Kind.JOB, job, payload, timeout_s=_JOB_TIMEOUT_S)
+        if meta.crops:
+            body = body[: len(body) - meta.crops.picture_bytes]
         return decode(body, {ipc.HEADER_LENGTH: str(meta[0] or len(body))})
 
     async def close(self) -> None:
@@ -62,6 +65,8 @@ async def local_model(inputs: ReleaseInputs, notify: Notify) -> AsyncIterator[Lo
         load["model_version"], load["release"] = built.release.version, built.digest
         load["device"], load["threads"] = "local", min(machine.cpus, _MAX_THREADS)
         model = LocalModel(load)
+        if second := second_model(model.recipe):
+            notify(Notice("note", f"[then] runs only on a device: no box is given to {second}"))
         try:
             yield model
         finally:
