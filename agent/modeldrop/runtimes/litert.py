@@ -82,10 +82,10 @@ class LiteRTModel:
         return self._description
 
     def infer(self, inputs: Mapping[str, Array], signature: str) -> Mapping[str, Array]:
-        subgraph, input_indexes, output_indexes, shapes = graph = self._graphs[signature]
+        subgraph, input_indexes, output_indexes, shapes = self._graphs[signature]
         for name, shape in shapes.items():
             if inputs[name].shape != shape:
-                self._resize(graph, inputs)
+                self._resize(signature, inputs)
                 break
         # The public SignatureRunner would resize and allocate on every call.
         native = self._native
@@ -117,7 +117,7 @@ class LiteRTModel:
         # The old interpreter goes first, so that two never share the memory.
         self._interpreter: Any = None
         self._native: Any = None
-        self._complaints = ""
+        self._complaints, self._is_resized = "", False
         self._interpreter = self._api.Interpreter(
             model_path=self._path,
             num_threads=self._threads,
@@ -167,7 +167,8 @@ class LiteRTModel:
                 specs.append(TensorSpec(name, datatype, shape))
         return tuple(specs)
 
-    def _resize(self, graph: _Graph, inputs: Mapping[str, Array]) -> None:
+    def _resize(self, signature: str, inputs: Mapping[str, Array]) -> None:
+        graph, was_resized, self._is_resized = self._graphs[signature], self._is_resized, True
         try:
             for name, index in graph.inputs.items():
                 shape = graph.shapes[name] = inputs[name].shape
@@ -179,9 +180,15 @@ class LiteRTModel:
             # A delegate that failed to prepare stays broken.
             self._open()
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+            if "XNNPack" in str(error):
+                # It gives no cause, and allocates before it frees what earlier shapes needed.
+                if was_resized and not self._description.stateful:
+                    return self._resize(signature, inputs)
+                shapes += ", or the device lacks the memory for them"
             raise Rejected(
                 Code.BAD_INPUT, f"the model cannot take the shapes {shapes}: {_tidy(error)}"
             ) from None
+        return None
 
 
 def _import_interpreter() -> Any:

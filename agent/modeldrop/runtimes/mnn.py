@@ -42,19 +42,8 @@ class MNNModel:
             api.Halide_Type_Uint8: "UINT8",
         }
         self._net = net = _read(path)
-        try:
-            self._interpreter = api.Interpreter(path)
-            self._session = self._interpreter.createSession({"numThread": threads})
-        except Exception:  # The binding raises nothing narrower, and gives no cause.
-            raise Rejected(Code.LOAD_FAILED, "MNN cannot load the model: it is damaged") from None
-        inputs = self._interpreter.getSessionInputAll(self._session)
-        outputs = self._interpreter.getSessionOutputAll(self._session)
-        if net.interface:
-            inputs = _renamed(inputs, net.interface.inputs)
-            outputs = _renamed(outputs, net.interface.outputs)
-        self._input_tensors: dict[str, Any] = inputs
-        self._output_tensors: dict[str, Any] = outputs
-        self._shapes: Shapes = {}
+        self._path, self._threads = path, threads
+        self._open()
         if net.interface:
             self._signature = net.interface.signature
             self._try_sizes(self._signature.inputs, *_TRIAL_SIZES[0])
@@ -67,7 +56,13 @@ class MNNModel:
     def infer(self, inputs: Mapping[str, Array], signature: str) -> Mapping[str, Array]:
         shapes = {name: array.shape for name, array in inputs.items()}
         if shapes != self._shapes and not self._resize(shapes):
-            raise Rejected(Code.BAD_INPUT, f"the model cannot take the shapes {_listed(shapes)}")
+            # MNN gives no cause, and a session that ran out of memory crashes on its next job.
+            self._open()
+            raise Rejected(
+                Code.BAD_INPUT,
+                f"the model cannot take the shapes {_listed(shapes)}, "
+                "or the device lacks the memory for them",
+            )
         for name, (view, tensor, copy) in self._inputs.items():
             array = inputs[name]
             view[...] = array
@@ -91,6 +86,23 @@ class MNNModel:
 
     def reset(self) -> None:
         """A session keeps nothing between runs."""
+
+    def _open(self) -> None:
+        self._shapes: Shapes = {}
+        self._inputs: dict[str, _Buffer] = {}
+        self._outputs: dict[str, _Buffer] = {}
+        try:
+            self._interpreter = self._api.Interpreter(self._path)
+            self._session = self._interpreter.createSession({"numThread": self._threads})
+        except Exception:  # The binding raises nothing narrower, and gives no cause.
+            raise Rejected(Code.LOAD_FAILED, "MNN cannot load the model: it is damaged") from None
+        inputs = self._interpreter.getSessionInputAll(self._session)
+        outputs = self._interpreter.getSessionOutputAll(self._session)
+        if interface := self._net.interface:
+            inputs = _renamed(inputs, interface.inputs)
+            outputs = _renamed(outputs, interface.outputs)
+        self._input_tensors: dict[str, Any] = inputs
+        self._output_tensors: dict[str, Any] = outputs
 
     def _discover(self) -> Signature:
         """For a file that MNN's own tools converted."""

@@ -30,6 +30,8 @@ _DATATYPES = {f"tensor({name.lower()})": name for name in DTYPES} | {
 # What ZipMap makes of a classifier's probabilities: for each item, a map from class to probability.
 _CLASS_MAPS = ("seq(map(int64,tensor(float)))", "seq(map(string,tensor(float)))")
 _FATAL_ONLY = 4
+_LARGE_BYTES, _ENCODING_BYTES = 256 << 10, 64 << 20
+_NO_MEMORY = re.compile("Failed to allocate memory|bad_alloc|bad allocation")
 
 
 def load(source: Source, threads: int) -> "ONNXModel":
@@ -40,16 +42,14 @@ class ONNXModel:
     """ONNX Runtime's errors share no base class but Exception."""
 
     def __init__(self, path: str, threads: int) -> None:
-        api = _import_runtime()
-        options = api.SessionOptions()
+        self._api, self._path = _import_runtime(), path
+        options = self._options = self._api.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
         # Threads may spin between operators, but not between jobs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = api.InferenceSession(
-                path, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+            self._session: Any = self._open()
         except Exception as error:
             cause = _tidy(error).replace(path, "the file")
             raise Rejected(
@@ -74,14 +74,39 @@ class ONNXModel:
 
     def infer(self, inputs: Mapping[str, Array], signature: str) -> Mapping[str, Array]:
         feed = {name: _to_runtime(name, array) for name, array in inputs.items()}
-        try:
-            outputs = self._session.run(self._output_names, feed)
-        except Exception as error:
-            raise Rejected(Code.INFERENCE_FAILED, f"the model failed: {_tidy(error)}") from None
-        return dict(zip(self._output_names, map(_from_runtime, outputs), strict=True))
+        outputs = self._run(feed)
+        if outputs is None and self._options.enable_cpu_mem_arena:
+            # The arena is faster, but grows by doubling and keeps what earlier shapes needed.
+            self._options.enable_cpu_mem_arena = self._options.enable_mem_pattern = False
+            self._session = None
+            outputs = self._run(feed)
+        if outputs is None:
+            raise MemoryError
+        return dict(zip(self._output_names, outputs, strict=True))
 
     def reset(self) -> None:
         """An ONNX graph keeps nothing between runs."""
+
+    def _open(self) -> Any:
+        return self._api.InferenceSession(
+            self._path, self._options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+
+    def _run(self, feed: dict[str, Array]) -> list[Array] | None:
+        """The outputs, or None for want of memory."""
+        try:
+            if self._session is None:
+                self._session = self._open()
+            outputs = list(map(_from_runtime, self._session.run(self._output_names, feed)))
+            size_bytes = sum(output.nbytes for output in outputs)
+            if size_bytes > _LARGE_BYTES and self._options.enable_cpu_mem_arena:
+                # The arena may have taken the room that writing these as JSON needs.
+                np.empty(min(16 * size_bytes, _ENCODING_BYTES), np.uint8)
+            return outputs
+        except Exception as error:
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                return None
+            raise Rejected(Code.INFERENCE_FAILED, f"the model failed: {_tidy(error)}") from None
 
 
 def _import_runtime() -> Any:
