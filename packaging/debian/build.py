@@ -16,7 +16,9 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 HOME = "usr/lib/modeldrop"
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64", "armhf": "armv7l"}
-EXTRAS = ("tvm", "mnn", "onnx")
+RUNTIMES = ("tvm", "mnn", "onnx")
+"""None of them has a wheel for 32-bit ARM."""
+EXTRAS = (*RUNTIMES, "camera")
 PT_GNU_STACK, PF_X = 0x6474E551, 1
 # There are no wheels of these for 32-bit ARM (cryptography's needs cffi, which has none).
 FROM_DEBIAN = {
@@ -36,6 +38,7 @@ UNUSED_FILES = (
     r"onnxruntime/(transformers|quantization|tools|datasets)/|onnxruntime/capi/libonnxruntime\.so",
     r"ai_edge_litert/(tools|vendors)/|ai_edge_litert/libLiteRtWebGpuAccelerator",
     r"numpy/(.+/)?tests/",
+    r"av/.*\.(pxd|pyx)$",
     r".*\.(pyi|pyc|a|h)$",
 )
 
@@ -50,7 +53,7 @@ def main() -> None:
         help="the board's: 3.11 on Debian 12 (default), 3.13 on Debian 13, 3.12 on Ubuntu 24.04",
     )
     parser.add_argument(
-        "--without", action="append", default=[], choices=EXTRAS, help="leave this runtime out"
+        "--without", action="append", default=[], choices=EXTRAS, help="leave this extra out"
     )
     parser.add_argument("--revision", type=int, default=1, help="raise it for a rebuild")
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="a folder")
@@ -69,7 +72,8 @@ def main() -> None:
 
 def build(architecture: str, options: argparse.Namespace, folder: Path) -> Path:
     python, tree = options.python, folder / "tree"
-    extras = [e for e in EXTRAS if e not in options.without and architecture != "armhf"]
+    left_out = (*options.without, *(RUNTIMES if architecture == "armhf" else ()))
+    extras = [extra for extra in EXTRAS if extra not in left_out]
     from_debian = FROM_DEBIAN if architecture == "armhf" else {}
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
     (own,) = folder.glob("*.whl")
@@ -95,10 +99,11 @@ def build(architecture: str, options: argparse.Namespace, folder: Path) -> Path:
         "ca-certificates",
         "procps",
         "systemd (>= 251)",  # for a folder of credentials
+        *(["libasound2-data"] if "camera" in extras else []),  # ALSA's names for devices
         *from_debian.values(),
     ]
     fields = {"VERSION": version, "ARCH": architecture, "DEPENDS": ", ".join(depends)}
-    add_control(tree, fields | {"RUNTIMES": ", ".join(["litert", *extras])})
+    add_control(tree, fields | {"EXTRAS": ", ".join(extras) or "none"})
     package: Path = options.output / f"modeldrop_{version}_{architecture}.deb"
     run("dpkg-deb", "--root-owner-group", "--build", tree, package)
     return package

@@ -18,6 +18,8 @@ SECTIONS = {
     "pictures": "a 1080p JPEG to its label, against a Pillow script",
     "sound": "ten times the length of a sound, in time and memory",
     "detector": "a 1080p JPEG to its boxes, against Ultralytics' predict",
+    "camera": "the CPU from 1080p H.264 to boxes, against an OpenCV and LiteRT loop",
+    "camera-age": "the age of a camera's results over ten minutes",
     "memory": "the daemon and one worker",
     "swap": "p99 at half load during an update, against steady p99",
     "push": "from push to the new version's first answer",

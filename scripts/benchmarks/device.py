@@ -19,11 +19,11 @@ class Device:
         self.start()
         rig.load.wait(lambda: rig.load.report(self.name, "health").get("ready"), self.name)
 
-    def start(self) -> None:
+    def start(self, *options: str) -> None:
         rig = self._rig
         where = ["--broker", rig.url, "--device", self.name, "--state-dir", self.name]
         command = [*MODELDROP, "run", *where, "--trust", f"{rig.key}.pub", *self._options]
-        self._process = rig.start(self.name, command)
+        self._process = rig.start(self.name, [*command, *options])
 
     def stop(self) -> None:
         self._process.terminate()

@@ -15,6 +15,7 @@ HAS_MLSERVER = sys.version_info < (3, 13)
 _COMMANDS = {
     "tflite": "tflite_environment",
     "mlserver": "unpinned_environment .venv-mlserver -r scripts/requirements/mlserver.txt",
+    "opencv": "unpinned_environment .venv-opencv -r scripts/requirements/opencv.txt",
     "exporters": "unpinned_environment .venv-exporters -r scripts/requirements/exporters.txt",
 }
 
@@ -23,7 +24,15 @@ _COMMANDS = {
 def python_for(rival: str) -> Path:
     if rival == "exporters" and (folder := os.environ.get("EXPORTERS_VENV")):
         return Path(folder, "bin", "python").absolute()
-    program = f"set -e; source lib/environment.sh; {_COMMANDS[rival]}"
-    if subprocess.run(["bash", "-c", program], cwd=SCRIPTS).returncode:
-        raise SystemExit(f"cannot make the environment for {rival}")
+    _prepare(_COMMANDS[rival], f"make the environment for {rival}")
     return SCRIPTS.parent / f".venv-{rival}" / "bin" / "python"
+
+
+def install_rtsp_server() -> None:
+    _prepare("rtsp_server_packages", "install GStreamer's RTSP server")
+
+
+def _prepare(command: str, what: str) -> None:
+    program = f"set -e; source lib/environment.sh; {command}"
+    if subprocess.run(["bash", "-c", program], cwd=SCRIPTS).returncode:
+        raise SystemExit(f"cannot {what}")

@@ -1,7 +1,8 @@
-"""The memory of a family of processes, in MiB."""
+"""The memory of a family of processes, in MiB, and its CPU time."""
 
 import array
 import mmap
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,3 +45,10 @@ def reset_peak(processes: Sequence[psutil.Process]) -> None:
 def peak_rss(processes: Sequence[psutil.Process]) -> float:
     statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
     return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
+
+
+def cpu_s(processes: Sequence[psutil.Process]) -> float:
+    """/proc counts in ticks of 10 ms, which is too coarse. This is clock_getcpuclockid(3)."""
+    ended = processes[0].cpu_times()
+    living = sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+    return float(living + ended.children_user + ended.children_system)

@@ -1,9 +1,10 @@
 """The load generator: QoS 1 jobs to any contender, one at a time, in a window or at a set rate."""
 
+import contextlib
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import paho.mqtt.client as paho
@@ -55,6 +56,16 @@ class Load:
         self._client.on_subscribe = lambda *reply: granted.append(reply)
         self._client.subscribe(topic, QOS)
         self.wait(lambda: granted, "the broker")
+
+    @contextlib.contextmanager
+    def watching(self, topic: str) -> Iterator[list[Answer]]:
+        """The results of a stream, as they arrive. They have no job, so `sent` is 0."""
+        results: list[Answer] = []
+        self._client.message_callback_add(
+            topic, lambda _c, _d, m: results.append(Answer(0, time.perf_counter(), m.payload))
+        )
+        yield results
+        self._client.message_callback_remove(topic)
 
     def retain(self, topic: str, payload: bytes) -> None:
         self.wait(self._client.publish(topic, payload, QOS, retain=True).is_published, "the broker")

@@ -89,14 +89,14 @@ def retrain(source: Path, copies: list[Path], least_bytes: int = 0) -> None:
         copy.write_bytes(data + chance.bytes(max(0, least_bytes - len(data))))
 
 
-def write_abs_model(path: Path, size: int) -> None:
-    """FP32 [1, size] to its absolute value: a job's cost is then all in carrying it."""
+def write_abs_model(path: Path, shape: tuple[int, ...]) -> None:
+    """An FP32 tensor to its absolute value: a job's cost is then all in carrying it."""
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
     code = schema.BuiltinOperator.ABS
     graph = schema.SubGraphT(
-        tensors=[schema.TensorT(name=name, shape=[1, size]) for name in "xy"],
+        tensors=[schema.TensorT(name=name, shape=list(shape)) for name in "xy"],
         operators=[schema.OperatorT(inputs=[0], outputs=[1])],
         inputs=[0],
         outputs=[1],

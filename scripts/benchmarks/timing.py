@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 K = TypeVar("K")
+V = TypeVar("V")
 _WARM_UP_CALLS, _LEAST_CALLS = 2, 5
 
 
@@ -36,9 +37,9 @@ def time_on_request(call: Callable[[], object]) -> None:
         print(json.dumps(time_calls(call, float(line))), flush=True)
 
 
-def interleave(contenders: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, list[float]]:
+def interleave(contenders: Mapping[K, Callable[[], V]], rounds: int) -> dict[K, list[V]]:
     """Each round measures every contender once, in a new order, so that drift favours nobody."""
-    samples: dict[K, list[float]] = {name: [] for name in contenders}
+    samples: dict[K, list[V]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in random.Random(number).sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name]())

@@ -51,6 +51,11 @@ development_environment() {
     environment .venv-dev -e '.[tvm,mnn,onnx,hub,camera,systemd,demo,dev]'
 }
 
+# What tests/rigs/rtsp_server.py needs.
+rtsp_server_packages() {
+    debian_packages python3-gi gir1.2-gst-rtsp-server-1.0 gstreamer1.0-plugins-good
+}
+
 # The package as a 32-bit ARM board has it, on tflite-runtime and numpy 1, in .venv-tflite.
 tflite_environment() {
     unpinned_environment .venv-tflite -r scripts/requirements/tflite-runtime.txt

@@ -1,5 +1,6 @@
 """An ARM package's own files, on Debian's Python for that CPU, under qemu: scripts/test-arm."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -9,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 
 from modeldrop.runtimes import base
 from rigs import variants
 from rigs.broker import Mosquitto
+from rigs.cameras import clip
 from rigs.fleet import Fleet
 from rigs.local import RECIPES
 from rigs.sounds import saved
@@ -24,6 +27,7 @@ QEMU, CPU, PART, FEATURES = {
     "armhf": ("arm", "cortex-a7", "0xc07", "half thumb vfp edsp neon vfpv3 tls vfpv4 idiva idivt"),
 }[PACKAGE.stem.rpartition("_")[2]]
 MODEL = "models/mobilenet_v1_0.25_128_quant.tflite"
+SIZE = (512, 384)
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +129,29 @@ def test_arm64_hears_yes_through_libsndfile(pi, corpus):
 
 def test_armhf_hears_yes_through_debian_s_libsndfile(pi, corpus):
     assert hears_a_flac(pi, corpus) == "yes"
+
+
+def sees_the_parrot_in_h264(pi, corpus):
+    video = clip(pi.folder / "parrot.mp4", [Image.open(corpus / "inputs/parrot.jpg").resize(SIZE)], 1)
+    fleet, topic = pi.fleet, "modeldrop/devices/eye/results/seen/parrot"
+    eye = fleet.daemon("eye", "", "--stream", f"file:{video}=seen", start=False)
+    eye.command = pi.command
+    eye.start()
+    fleet.wire.subscribe(topic)
+    labels = corpus / "labels/imagenet_labels.txt"
+    fleet.push(corpus / MODEL, name="seen", labels=labels, to="devices/eye", timeout=600)
+    result = json.loads(eye.until(lambda: fleet.wire.on(topic), 300)[0].payload)
+    assert eye.stop() == 0
+    fleet.client.forget("eye")
+    return result["predictions"][0]["label"] == "macaw"
+
+
+def test_arm64_decodes_video(pi, corpus):
+    assert sees_the_parrot_in_h264(pi, corpus)
+
+
+def test_armhf_decodes_video(pi, corpus):
+    assert sees_the_parrot_in_h264(pi, corpus)
 
 
 def test_calibration_refuses_no_healthy_model(command, corpus):

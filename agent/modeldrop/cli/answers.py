@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from modeldrop.cli.terminal import emit_json, say, warn
 from modeldrop.fleet.inference.codec import Result
+from modeldrop.fleet.inference.files import VIDEOS
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.text import printable
 
@@ -25,7 +26,7 @@ Draw = Annotated[
 class Printer:
     def __init__(self, paths: Sequence[Path], draw: Path | None, json: bool) -> None:
         self.failed = False
-        self._json, self._drawings = json, _drawings(paths, draw) if draw else {}
+        self._json, self.drawings = json, _drawings(paths, draw) if draw else {}
 
     def error(self, path: Path, error: ModeldropError) -> None:
         self.failed = True
@@ -48,7 +49,7 @@ class Printer:
                 say(f"  {printable(line)}")
         if ignored := result.parameters.get("ignored"):
             warn(printable(f"{path}: ignored parameters: {_short(ignored)}"))
-        if out := self._drawings.get(path):
+        if out := self.drawings.get(path):
             from modeldrop.fleet.inference import drawing
 
             drawing.draw(path, result.response, out)
@@ -67,7 +68,7 @@ def _drawings(paths: Sequence[Path], draw: Path) -> dict[Path, Path]:
         for number, path in enumerate(paths, 1):
             name = f"{path.stem}-{number}" if path.stem.casefold() in used else path.stem
             used.add(name.casefold())
-            outs[path] = draw / f"{name}.png"
+            outs[path] = draw / f"{name}.{'mp4' if path.suffix.lower() in VIDEOS else 'png'}"
     inputs = {_identity(path) for path in paths if path.exists()}
     if any(out.exists() and _identity(out) in inputs for out in outs.values()):
         raise BadParameter("it would overwrite the picture", param_hint="--draw")

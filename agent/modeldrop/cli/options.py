@@ -26,6 +26,10 @@ Device = Annotated[
     str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
 ]
 Groups = Annotated[list[str] | None, Option(metavar="G", help="Join this group.")]
+Streams = Annotated[
+    list[str] | None,
+    Option(metavar="SOURCE=MODEL", help="Run the model on a camera, microphone, file or topic."),
+]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -10,10 +10,10 @@ from modeldrop.cli.answers import Draw, Files, Printer
 from modeldrop.cli.options import Json, grouped
 from modeldrop.cli.progress import counting, show_note
 from modeldrop.cli.release_options import Preparation, pairs
-from modeldrop.fleet.inference.files import expand, items_in
-from modeldrop.fleet.local.model import local_model
+from modeldrop.fleet.inference.files import VIDEOS, expand, items_in
+from modeldrop.fleet.local.model import LocalModel, local_model
 from modeldrop.fleet.release.build import ReleaseInputs
-from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
 
 
 @grouped
@@ -42,9 +42,27 @@ async def _predict(
         with counting(len(paths)) as advance:
             for path in paths:
                 try:
-                    for item in items_in(path):
-                        result = await model.answer(path.name, item.payload, parameters)
-                        printer.result(path, result, item.position)
+                    if path.suffix.lower() in VIDEOS:
+                        await _predict_video(model, path, parameters, printer)
+                    else:
+                        for item in items_in(path):
+                            result = await model.answer(path.name, item.payload, parameters)
+                            printer.result(path, result, item.position)
                 except ModeldropError as error:
                     printer.error(path, error)
                 advance()
+
+
+async def _predict_video(
+    model: LocalModel, path: Path, parameters: dict[str, str], printer: Printer
+) -> None:
+    try:
+        from modeldrop.fleet.inference import video
+    except ImportError:
+        why = "a video needs PyAV: install modeldrop with its `camera` extra"
+        raise Unavailable(Code.RUNTIME_MISSING, why) from None
+    with video.Drawing(printer.drawings.pop(path, None)) as drawing:
+        for item in video.frames_in(path):
+            result = await model.answer(path.name, item.payload, parameters)
+            printer.result(path, result, item.position)
+            drawing.add(item, result.response)

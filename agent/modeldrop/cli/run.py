@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from modeldrop import system
-from modeldrop.cli.options import Broker, Device, Groups, Trust, grouped
+from modeldrop.cli.options import Broker, Device, Groups, Streams, Trust, grouped
 
 
 @grouped
@@ -18,10 +18,7 @@ def run(
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For models. [default: ~/.local/state/modeldrop]")
     ] = None,
-    stream: Annotated[
-        list[str] | None,
-        Option(metavar="TOPIC=MODEL", help="Run the model on this topic's frames."),
-    ] = None,
+    stream: Streams = None,
     objective: Annotated[
         str | None,
         Option(metavar="latency|throughput", help="What to tune for. [default: latency]"),

@@ -12,7 +12,7 @@ from typer import Exit, Option
 
 from modeldrop import aio, system
 from modeldrop.cli import terminal
-from modeldrop.cli.options import Broker, Device, Groups, Json, Trust, grouped
+from modeldrop.cli.options import Broker, Device, Groups, Json, Streams, Trust, grouped
 from modeldrop.config.identity import identify
 from modeldrop.config.loading import load_config
 from modeldrop.protocol.errors import Code, Rejected
@@ -30,6 +30,7 @@ def enroll(
     trust: Trust = None,
     group: Groups = None,
     device: Device = None,
+    stream: Streams = None,
     cert_file: Annotated[
         Path | None, Option(metavar="FILE", help="This device's certificate, for the broker.")
     ] = None,
@@ -57,7 +58,7 @@ def enroll(
         check_system()
     path = (root or Path("/")).absolute() / installation.CONFIG.relative_to("/")
     flags = {name: value for name, value in vars(broker).items() if name != "config"}
-    flags |= {"trust": trust, "groups": group, "device": device}
+    flags |= {"trust": trust, "groups": group, "device": device, "streams": stream}
     flags |= {"cert_file": cert_file, "cert_key_file": cert_key_file}
     enrolment = prepare(path, broker.config or _config_from_environment(), flags)
     config = enrolment.config

@@ -42,9 +42,12 @@ def load_config(
                 value = merged[key].model_dump() | value
             merged[key] = _setting(key, value, source, folder)
     try:
-        return Config.model_validate(merged)
+        config = Config.model_validate(merged)
     except ValidationError as error:
         raise Rejected(Code.BAD_CONFIG, first_problem(error)) from None
+    if path:
+        config.was_read_from(path)
+    return config
 
 
 def read_text(path: Path, what: str) -> str:

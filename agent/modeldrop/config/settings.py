@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -19,8 +19,11 @@ from modeldrop.protocol import topics
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.runtimes import RUNTIMES
 
+if TYPE_CHECKING:
+    from modeldrop.config.sources import Address
+
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
-_SOURCE = re.compile(r"(?i:rtsps?|https?)://.|/dev/video\d+$|/dev/v4l/.|alsa:.|file:.")
+_DEVICE_OR_FILE = ("/dev/video", "/dev/v4l/", "alsa:", "file:")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
@@ -83,18 +86,20 @@ def _stream(value: Any) -> Any:
         return value
     where, equals, model = value.rpartition("=")
     # What follows a = in a URL may be a password, which the error about a name would show.
-    is_source = _SOURCE.match(where) or _URL.match(where)
+    is_source = where.startswith(_DEVICE_OR_FILE) or _URL.match(where)
     if not equals or (is_source and not topics.is_name(model)):
         raise ValueError("expected TOPIC=MODEL or SOURCE=MODEL")
     return {"source" if is_source else "topic": where, "model": model}
 
 
+def _address(source: str) -> "Address":
+    from modeldrop.config.sources import Address
+
+    return Address.parse(source)
+
+
 def _source(text: str, info: ValidationInfo) -> str:
-    if not _SOURCE.match(text):
-        raise ValueError(
-            "expected rtsp://, rtsps://, http:// or https:// and an address, /dev/videoN, "
-            "alsa:DEVICE, file:VIDEO or file:FOLDER"
-        )
+    _address(text)
     if text.startswith("file:"):
         return f"file:{_beside_the_file(Path(text[5:].removeprefix('//')), info)}"
     return text
@@ -108,7 +113,7 @@ def _default_name(source: str) -> str:
         certain = "@" not in re.sub("^[^/?#]*", "", address)
         text = re.split("[:/?#]", address.rpartition("@")[2])[0] if certain else ""
     else:
-        text = Path(source.removeprefix("file:")).stem
+        text = Path(_address(source).shown.removeprefix("file:")).stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:60] or "stream"
 
 
@@ -209,12 +214,15 @@ class Limits(Section):
     sequence_idle_s: Seconds = 60
     job_timeout_s: Seconds = 30
     load_timeout_s: Seconds = 120
+    source_timeout_s: Seconds = 10
     drain_timeout_s: Seconds = 20
     download_bytes_per_s: Count | None = None
     min_free_bytes: Annotated[int, Field(ge=0)] = 16 << 20
 
 
 class Config(Section):
+    _secret_file: Path | None = None
+
     broker: Url = "mqtt://localhost:1883"
     update_broker: Url | None = None
     username: str | None = None
@@ -266,6 +274,21 @@ class Config(Section):
     def topic_streams(self) -> list[tuple[str, Stream]]:
         """The streams whose frames come from the broker, each with its filter."""
         return [(stream.topic, stream) for stream in self.streams if stream.topic]
+
+    def source_addresses(self) -> list["Address"]:
+        return [_address(stream.source) for stream in self.streams if stream.source]
+
+    def sources_hold_secrets(self) -> bool:
+        return any(address.may_hold_a_secret for address in self.source_addresses())
+
+    def was_read_from(self, path: Path) -> None:
+        if self.sources_hold_secrets():
+            self._secret_file = path.absolute()
+
+    def secret_files(self) -> list[str]:
+        """Those that no child process may read."""
+        paths = (self.password_file, self.cert_key_file or self.cert_file, self._secret_file)
+        return [str(path) for path in paths if path]
 
     def for_model(self, name: str) -> ModelSettings:
         return self.model.get(name) or ModelSettings()

@@ -89,6 +89,13 @@ class Daemon:
             from modeldrop.device.telemetry.homeassistant import HomeAssistant
 
             self._home_assistant = HomeAssistant(config, device, self.snapshots)
+        if any(stream.source for stream in config.streams):
+            from modeldrop.device.sources.registry import Sources
+
+            self.presence.sources = Sources(
+                self.host, self._queues, self.intake.streams, self.presence.health.changed
+            )
+            self.listeners.append(self.presence.sources.wake)
         self._handlers: dict[str, Callable[[Message, Address], None]] = {
             "blobs": lambda message, _: self._blobs.arrived(message),
             "status": lambda message, _: self.presence.status_arrived(message.payload),
@@ -112,6 +119,8 @@ class Daemon:
                 others.append(group.create_task(backlog.run(self._state_dir)))
             if self._home_assistant:
                 others.append(group.create_task(self._home_assistant.run()))
+            if self.presence.sources:
+                group.create_task(self.presence.sources.run(self.stopping))
             await self.stopping.wait()
             log.info("stopping")
             with contextlib.suppress(TimeoutError):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 # An allow list, so that no secret and no systemd socket reaches native code.
 _INHERITED = (
     *("PATH", "LANG", "LC_", "TMPDIR", "PYTHON", "LD_LIBRARY_PATH", "OPENBLAS_", "QEMU_"),
+    *("ALSA_", "SSL_CERT_FILE"),
     *("DYLD_", "SYSTEMROOT", "WINDIR", "PROCESSOR_", "TEMP", "TMP", "APPDATA", "USERPROFILE"),
 )
 _READ_BYTES = 64 * 1024
@@ -24,11 +25,14 @@ _SOCKET_BYTES = 1 << 20
 _TAIL_BYTES = 400
 
 
-def launch(python: str, cpus: Collection[int], background: bool) -> "Child":
+def launch(
+    python: str, cpus: Collection[int], background: bool, module: str = "modeldrop.worker"
+) -> "Child":
     """Raises OSError."""
+    command = [python, "-P", "-m", module]
     ours, theirs = socket.socketpair()
     try:
-        child = (_SocketChild if system.IS_LINUX else _PipeChild)(python, ours, theirs)
+        child = (_SocketChild if system.IS_LINUX else _PipeChild)(command, ours, theirs)
     except OSError:
         ours.close()
         theirs.close()
@@ -40,11 +44,13 @@ def launch(python: str, cpus: Collection[int], background: bool) -> "Child":
 class Child:
     """Frames written to `socket` reach the process. The socket reads as closed once it ends."""
 
-    def __init__(self, python: str, ours: socket.socket, *arguments: str, **streams: Any) -> None:
+    def __init__(
+        self, command: list[str], ours: socket.socket, *arguments: str, **streams: Any
+    ) -> None:
         self.socket, self._tail = ours, b""
         inherited = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED)}
         self.process: subprocess.Popen[bytes] = subprocess.Popen(
-            [python, "-P", "-m", "modeldrop.worker", *arguments],
+            [*command, *arguments],
             # numpy's BLAS would start a thread per core, for nothing.
             env=inherited | {"OPENBLAS_NUM_THREADS": "1"},
             # A Ctrl-C is for the parent, which drains its workers first.
@@ -64,12 +70,12 @@ class Child:
 class _SocketChild(Child):
     """The process inherits the other end of the socket, so frames cross with no further copy."""
 
-    def __init__(self, python: str, ours: socket.socket, theirs: socket.socket) -> None:
+    def __init__(self, command: list[str], ours: socket.socket, theirs: socket.socket) -> None:
         with theirs:
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             super().__init__(
-                python,
+                command,
                 ours,
                 str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
@@ -102,9 +108,9 @@ class _PipeChild(Child):
     Windows can neither pass a socket to a child by its number nor poll a pipe.
     """
 
-    def __init__(self, python: str, ours: socket.socket, theirs: socket.socket) -> None:
+    def __init__(self, command: list[str], ours: socket.socket, theirs: socket.socket) -> None:
         pipe = subprocess.PIPE
-        super().__init__(python, ours, stdin=pipe, stdout=pipe, stderr=pipe)
+        super().__init__(command, ours, stdin=pipe, stdout=pipe, stderr=pipe)
         if theirs.family in (socket.AF_INET, socket.AF_INET6):
             theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._theirs = theirs

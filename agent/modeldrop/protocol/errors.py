@@ -47,6 +47,7 @@ class Code(StrEnum):
     RUNTIME_MISSING = "runtime_missing"
     BROKER_UNREACHABLE = "broker_unreachable"
     BROKER_REFUSED = "broker_refused"
+    SOURCE_UNAVAILABLE = "source_unavailable"
     DUPLICATE_ID = "duplicate_id"
 
     # Commands
@@ -93,6 +94,7 @@ _TRANSIENT = frozenset(
         Code.DISK_ERROR,
         Code.RUNTIME_MISSING,
         Code.BROKER_UNREACHABLE,
+        Code.SOURCE_UNAVAILABLE,
     }
 )
 

@@ -87,6 +87,25 @@ class SpoolHealth(Schema):
     """For lack of room, or by damage. With a spool, the count outlives a restart."""
 
 
+class SourceHealth(Schema):
+    """A camera, microphone, file or folder. Counts run from the daemon's start."""
+
+    connected: bool = False
+    fps: Number = 0
+    """Of the frames that arrived in the last ten seconds."""
+    frames: int = 0
+    skipped: int = 0
+    """The frames that went to no model."""
+    age_ms: Number | None = None
+    """Of the last result: from the arrival of its frame or sound until it was answered."""
+    width: int | None = None
+    height: int | None = None
+    restarts: int = 0
+    gaps: int = 0
+    lost_s: Number = 0
+    """How often the sound was interrupted, and how much of it no model heard."""
+
+
 class Problem(Schema):
     code: str
     detail: str
@@ -109,6 +128,7 @@ class Health(Schema):
     throttling: tuple[str, ...] | None = None
     models: dict[str, ModelHealth] = {}
     spool: SpoolHealth | None = None
+    sources: dict[str, SourceHealth] | None = None
 
     def encode(self) -> bytes:
         missing = {name for name, value in self if value is None and name != "time"}

@@ -18,7 +18,7 @@ from modeldrop.device.storage import durable
 from modeldrop.device.systemd.notify import CREDENTIALS
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import key_id
-from modeldrop.tools import installation
+from modeldrop.tools import installation, source_access
 from modeldrop.tools.doctor.files import check_streams
 from modeldrop.transport.mqtt.connect import check_credentials
 
@@ -61,6 +61,7 @@ class Enrolment:
         for name in CREDENTIALS.values():
             if f"credentials/{name}" not in self.files:
                 (folder / "credentials" / name).unlink(missing_ok=True)
+        source_access.write_drop_in(self.config, folder.parent)
 
 
 def check_system() -> None:
@@ -89,6 +90,7 @@ def prepare(path: Path, base: Path | None, flags: Mapping[str, Any]) -> Enrolmen
     trusted_keys(config)
     check_credentials(config)
     check_streams(config)
+    source_access.check_files(config)
 
     document = tomlkit.parse(read_text(base, "the config file") if base else _HEADER)
     given = config.model_dump(mode="json", exclude_unset=True, exclude={"trust"})
@@ -96,6 +98,9 @@ def prepare(path: Path, base: Path | None, flags: Mapping[str, Any]) -> Enrolmen
     changes = {key: value for key, value in given.items() if value != before.get(key)}
     if config.state_dir:
         changes["state_dir"] = str(config.state_dir)
+    if base != path and any((s.source or "").startswith("file:") for s in config.streams):
+        # Their paths may be relative to a config in another folder.
+        changes["streams"] = given["streams"]
     files: dict[str, File] = {}
     changes |= _copy_login(config, files)
     changes["trust"] = [_copy_key(entry, old, files) for entry in config.trust]
@@ -104,11 +109,13 @@ def prepare(path: Path, base: Path | None, flags: Mapping[str, Any]) -> Enrolmen
     for key, value in changes.items():
         if document.get(key) != value:
             document[key] = value
-    return Enrolment(config, path, files | {path.name: File(tomlkit.dumps(document))})
+    mode = 0o640 if config.sources_hold_secrets() else 0o644
+    return Enrolment(config, path, files | {path.name: File(tomlkit.dumps(document), mode)})
 
 
 def start() -> str:
     """Returns the service's status line, once it is ready."""
+    # This also makes systemd read the drop-in.
     installation.systemctl("enable")
     installation.systemctl("restart")
     return installation.unit_facts()["StatusText"]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import stat
 import struct
 
 from modeldrop import system
@@ -13,6 +14,8 @@ CREDENTIALS = "/run/credentials"
 # Landlock's system calls have the same numbers on x86 and ARM.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _READ_FILE, _PATH_BENEATH = 1 << 2, 1
+_WRITE_FILE, _READ_FOLDER, _TRUNCATE = 1 << 1, 1 << 3, 1 << 14
+_FIRST_FILE_RIGHTS, _TCP = (1 << 13) - 1, 0b11
 _ASK_VERSION = 1
 _PR_SET_NO_NEW_PRIVS = 38
 
@@ -52,6 +55,33 @@ def forbid_reading(secret: str) -> bool:
         return False
     finally:
         os.close(ruleset)
+
+
+def allow_only(readable: list[str], writable: list[str], network: bool) -> bool:
+    """Files and folders, for good, for this thread and its children. False without Landlock.
+
+    Nothing may be run, made or removed. Linux 6.7 and later also bar TCP, unless `network` is set.
+    """
+    version = _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION) if system.IS_LINUX else 0
+    if version < 1:
+        return False
+    files = _FIRST_FILE_RIGHTS | (_TRUNCATE if version >= 3 else 0)
+    handled = struct.pack("QQ", files, _TCP if version >= 4 and not network else 0)
+    if (ruleset := _call("syscall", _CREATE_RULESET, handled, len(handled), 0)) < 0:
+        return False
+    for path in (*readable, *writable):
+        rights = _READ_FILE | (_WRITE_FILE if path in writable else 0)
+        with contextlib.suppress(OSError):
+            place = os.open(path, os.O_PATH)
+            rights |= _READ_FOLDER if stat.S_ISDIR(os.fstat(place).st_mode) else 0
+            _call(
+                "syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0
+            )
+            os.close(place)
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    restricted = _call("syscall", _RESTRICT_SELF, ruleset, 0) == 0
+    os.close(ruleset)
+    return restricted
 
 
 def _call(function: str, *arguments: int | bytes) -> int:

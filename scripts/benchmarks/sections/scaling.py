@@ -28,7 +28,7 @@ def _job_size(rig: Rig) -> None:
     devices, specimens = {}, {}
     for scale in (1, _FACTOR):
         path = rig.folder / f"abs-{scale}.tflite"
-        apart(write_abs_model, path, scale * _VALUES)
+        apart(write_abs_model, path, (1, scale * _VALUES))
         devices[scale], specimens[scale] = Device(rig), apart(examine, path)
         devices[scale].serve(specimens[scale], "abs")
     for form, encode in (("binary", Specimen.binary_job), ("JSON", Specimen.json_job)):

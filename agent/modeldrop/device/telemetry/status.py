@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modeldrop.device.jobs.mqtt_source import MqttJobSource
 from modeldrop.device.model.snapshot import ModelSnapshot
@@ -23,6 +23,9 @@ from modeldrop.protocol.topics import Topics
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.version import __version__
+
+if TYPE_CHECKING:
+    from modeldrop.device.sources.registry import Sources
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Presence:
         self._snapshots, self._keys = snapshots, keys
         self.problems: list[Problem] = []
         """Those that were found at the start, and belong to no model."""
+        self.sources: Sources | None = None
         topics = Topics(host.config.prefix)
         self.broker_problems: Callable[[], list[ModeldropError]] = list
         self.topic = topics.status(host.device)
@@ -148,6 +152,7 @@ class Presence:
         errors = [*self._intake.problems(), *self._session.problems(), *self.broker_problems()]
         problems += dict.fromkeys(Problem(code=e.code, detail=e.message) for e in errors)
         problems += [*self.problems, *(p for model in snapshots.values() for p in model.problems)]
+        problems += self.sources.problems() if self.sources else ()
         return Health(
             time=wall_time(),
             interval_s=self._host.config.health_interval_s,
@@ -156,5 +161,6 @@ class Presence:
             problems=tuple(problems),
             models={name: model.health for name, model in snapshots.items() if model.installed},
             spool=backlog.health() if backlog else None,
+            sources=self.sources.health() if self.sources else None,
             **self._readings,
         )

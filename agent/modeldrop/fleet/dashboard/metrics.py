@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.text import printable
+from modeldrop.protocol.topics import is_name
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -17,6 +18,7 @@ _MAX_LABEL_CHARS = 128
 _MAX_VALUE = 1e300
 _STATES = ("online", "silent", "offline", "stopped", "unknown")
 _DEVICE, _MODEL, _ROLLOUT = ("device",), ("device", "model"), ("model", "target", "version")
+_SOURCE = ("device", "source")
 _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "view_current": ((), "1 while the dashboard is connected and its listing is whole."),
     "devices": (("state",), "Devices in each state."),
@@ -48,6 +50,12 @@ _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "model_recent_scores": ((*_MODEL, "from"), "Recent scores in the tenth that starts there."),
     "device_spool_waiting_results": (_DEVICE, "Streams' results that the broker does not have."),
     "device_spool_dropped_results_total": (_DEVICE, "Those lost for lack of room, or by damage."),
+    "source_connected": (_SOURCE, "1 while the camera, microphone, file or folder is open."),
+    "source_frames_per_second": (_SOURCE, "Frames that arrive from it."),
+    "source_skipped_frames_total": (_SOURCE, "Its frames that went to no model."),
+    "source_result_age_seconds": (_SOURCE, "From the arrival of a frame to its result."),
+    "source_restarts_total": (_SOURCE, "How often it failed."),
+    "source_lost_sound_seconds_total": (_SOURCE, "Its sound that a model did not hear."),
     "rollout_wave": (_ROLLOUT, "The wave that a rollout has reached."),
     "rollout_halted": (_ROLLOUT, "1 if the rollout has halted."),
     "rollout_devices": ((*_ROLLOUT, "state"), "The rollout's devices in each state."),
@@ -126,6 +134,15 @@ def _readings(device: Device) -> Iterator[Sample]:
     if health.spool:
         yield "device_spool_waiting_results", who, health.spool.waiting
         yield "device_spool_dropped_results_total", who, health.spool.dropped
+    for name, source in (health.sources or {}).items():
+        if is_name(name):
+            which = [*who, name]
+            yield "source_connected", which, source.connected
+            yield "source_frames_per_second", which, source.fps
+            yield "source_skipped_frames_total", which, source.skipped
+            yield "source_result_age_seconds", which, source.age_ms and source.age_ms / 1000
+            yield "source_restarts_total", which, source.restarts
+            yield "source_lost_sound_seconds_total", which, source.lost_s
     for name in sorted(health.models.keys() & device.models.keys()):
         load, which = health.models[name], [*who, name]
         yield "model_jobs_total", which, load.jobs

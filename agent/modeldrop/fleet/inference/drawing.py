@@ -25,17 +25,25 @@ _Colour = tuple[int, int, int]
 
 
 def draw(picture: Path, result: Mapping[str, Any], out: Path) -> None:
-    """Boxes, points and masks go where they belong, and other predictions into a corner."""
-    if "predictions" not in result:
-        raise Rejected(
-            Code.BAD_INPUT, "the result has no predictions to draw: push with --labels or --recipe"
-        )
     try:
         with Image.open(picture) as file:
             orientation = orientation_of(file)
             image = upright(opaque(file, "RGB"), orientation).copy()
     except (OSError, Image.DecompressionBombError) as error:
         raise Rejected(Code.BAD_INPUT, f"cannot draw on {picture}: {error}") from None
+    image = drawn_on(image, result)
+    try:
+        image.save(out)
+    except (OSError, ValueError) as error:
+        raise Rejected(Code.BAD_INPUT, f"cannot write {out}: {error}") from None
+
+
+def drawn_on(image: Image.Image, result: Mapping[str, Any]) -> Image.Image:
+    """Boxes, points and masks go where they belong, and other predictions into a corner."""
+    if "predictions" not in result:
+        raise Rejected(
+            Code.BAD_INPUT, "the result has no predictions to draw: push with --labels or --recipe"
+        )
     try:
         if "mask" in result:
             image = _tint(image, result["mask"])
@@ -45,10 +53,7 @@ def draw(picture: Path, result: Mapping[str, Any], out: Path) -> None:
         _mark(image, result["predictions"])
     except (OSError, ValueError, TypeError, LookupError, Image.DecompressionBombError) as error:
         raise Rejected(Code.MALFORMED, f"the result cannot be drawn: {error!r}") from None
-    try:
-        image.save(out)
-    except (OSError, ValueError) as error:
-        raise Rejected(Code.BAD_INPUT, f"cannot write {out}: {error}") from None
+    return image
 
 
 def _colour(index: int) -> _Colour:

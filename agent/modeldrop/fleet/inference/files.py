@@ -8,6 +8,7 @@ from modeldrop.protocol.errors import Code, Rejected
 
 PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 SOUNDS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".h264", ".mjpeg", ".y4m")
 JOBS = (*PICTURES, *SOUNDS, ".npy", ".npz", ".json")
 _MAX_FILE_BYTES = 256 << 20
 
@@ -19,7 +20,7 @@ class Item(NamedTuple):
 
 
 def items_in(path: Path) -> Iterator[Item]:
-    """The jobs in one file, made as they are needed. Each kind of file known today is one job."""
+    """The jobs in one file, made as they are needed."""
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise Rejected(Code.TOO_LARGE, f"the file is over {_MAX_FILE_BYTES >> 20} MiB")

@@ -45,6 +45,10 @@ def run_checks(
     if not system.IS_LINUX:
         yield ok("system", f"{system.name()} is a workstation, so a board's checks are left out")
         return
+    if config and any(stream.source for stream in config.streams):
+        from modeldrop.tools.doctor.sources import check_sources
+
+        yield from aio.run(check_sources(config))
     yield from hardware.check_cpu()
     yield kernel.check_memory_cgroup()
     yield kernel.check_landlock(sandbox.has_landlock())

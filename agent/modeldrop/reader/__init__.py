@@ -1,0 +1,1 @@
+"""The child process that reads one camera, microphone, video file or folder."""
