@@ -5,18 +5,19 @@ Standard library only: workers import this.
 """
 
 import contextlib
+import functools
 import os
 import platform
 import signal
 import struct
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from modeldrop.protocol.errors import Code, Rejected
 
 IS_LINUX = sys.platform == "linux"
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _LINUX_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
@@ -75,9 +76,35 @@ def limit_data(pid: int, size_bytes: int) -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process, even inside native code, when its parent ends."""
     if IS_LINUX:
-        import ctypes
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+def name_process(name: str) -> None:
+    """The name that `top` shows, of at most 15 letters."""
+    _prctl(_PR_SET_NAME, name.encode())
+
+
+@functools.cache
+def can_adopt_orphans() -> bool:
+    """Under qemu's user mode, a process cannot."""
+    return IS_LINUX and _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Meanwhile, a descendant whose parent ends becomes this process's child."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+def _prctl(option: int, value: int | bytes) -> bool:
+    import ctypes
+
+    argument = value if isinstance(value, bytes) else ctypes.c_ulong(value)
+    return not ctypes.CDLL(None).prctl(option, argument, *[ctypes.c_ulong(0)] * 3)
 
 
 def disable_core_dumps() -> None:

@@ -14,6 +14,7 @@ from benchmarks.rig import CPUS, SCRIPTS, Options, Rig
 SECTIONS = {
     "round-trip": "one job at a time, against the limit, plain scripts and MLServer",
     "throughput": "16 jobs in flight, against plain scripts and bare interpreters",
+    "sharing": "two busy models that lend cores, against a fixed division",
     "tuning": "the device's choice, against a sweep of every plan",
     "pictures": "a 1080p JPEG to its label, against a Pillow script",
     "sound": "ten times the length of a sound, in time and memory",

@@ -1,5 +1,6 @@
 """modeldrop as a contender: a real daemon with default settings, and the real `push`."""
 
+import contextlib
 import subprocess
 import time
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ import psutil
 from benchmarks.load import Job
 from benchmarks.rig import MODELDROP, Rig
 from benchmarks.specimens import Specimen
+
+_SETTLED = ("measured", "configured")
 
 
 class Device:
@@ -30,9 +33,17 @@ class Device:
         self._rig.finish(self._process)
 
     def processes(self) -> list[psutil.Process]:
-        return [psutil.Process(pid) for pid in (self._process.pid, *self._workers())]
+        """The daemon first. A fork server is among them only if it is there to stay."""
+        self._rig.load.wait(
+            lambda: len(self._workers()) > 1 or self._workers() == self._children(),
+            "the fork server to end",
+        )
+        return [psutil.Process(pid) for pid in (self._process.pid, *self._children())]
 
     def _workers(self) -> list[int]:
+        return [pid for pid in self._children() if _name_of(pid) == "modeldrop-work"]
+
+    def _children(self) -> list[int]:
         """psutil would read all of /proc for this, which is too slow between two jobs."""
         pid = self._process.pid
         return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
@@ -43,7 +54,8 @@ class Device:
     def plan(self, model: str) -> str:
         serving = self.serving(model)
         basis = serving["tuning"]["basis"]
-        return f"{serving['threads']} thread(s), {serving['workers']} worker(s), {basis}"
+        threads = " or ".join(map(str, (serving["threads"], *serving.get("wider", ()))))
+        return f"{threads} thread(s), {serving['workers']} worker(s), {basis}"
 
     def begin_push(self, path: Path, model: str, *options: object) -> subprocess.Popen[bytes]:
         rig = self._rig
@@ -63,7 +75,7 @@ class Device:
         )
 
     def is_tuned(self, model: str) -> bool:
-        return bool(self.serving(model).get("tuning", {}).get("basis") == "measured")
+        return bool(self.serving(model).get("tuning", {}).get("basis") in _SETTLED)
 
     def has_no_spare_workers(self) -> bool:
         prefix = f"modeldrop/devices/{self.name}/models/"
@@ -87,3 +99,9 @@ class Device:
         began = time.perf_counter()
         self.start()
         return self._rig.load.drain().arrived - began
+
+
+def _name_of(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text().strip()
+    return ""

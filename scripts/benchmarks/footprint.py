@@ -21,6 +21,9 @@ def pss_alone(processes: Sequence[psutil.Process]) -> float:
     """What the PSS would be if no other program shared a page: each resident page, once."""
     private, shared = 0, set[tuple[str, str, int]]()
     for process in processes:
+        # Forked workers share anonymous pages, and only with each other.
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        private += int(rollup.partition("Pss_Anon:")[2].split()[0]) * 1024 // mmap.PAGESIZE
         with Path(f"/proc/{process.pid}/pagemap").open("rb", buffering=0) as pagemap:
             for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
                 span, rights, offset, disk, inode, *_ = line.split()
@@ -32,8 +35,6 @@ def pss_alone(processes: Sequence[psutil.Process]) -> float:
                 for page, entry in enumerate(entries, int(offset, 16) // mmap.PAGESIZE):
                     if entry & _PRESENT and entry & _OF_A_FILE:
                         shared.add((disk, inode, page))
-                    elif entry & _PRESENT:
-                        private += 1
     return (private + len(shared)) * mmap.PAGESIZE / _MIB
 
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import paho.mqtt.client as paho
@@ -89,11 +89,12 @@ class Load:
         payload = self.retained.get(f"modeldrop/devices/{device}/{kind}")
         return dict(json.loads(payload or "{}"))
 
-    def send(self, job: Job, due: float | None = None) -> None:
+    def send(self, job: Job, due: float | None = None) -> str:
         tail = str(next(self._numbers))
         self._waiting[tail] = due or time.perf_counter()
         topic = f"modeldrop/devices/{job.device}/infer/{job.model}/{tail}"
         self._client.publish(topic, job.payload, QOS)
+        return tail
 
     def drain(self, down_to: int = 0) -> Answer:
         """Wait until no more than that many jobs are unanswered. Return the latest answer."""
@@ -121,6 +122,18 @@ class Load:
         began = time.perf_counter()
         count = self.flood(job, lambda _: time.perf_counter() - began > seconds)
         return count / (time.perf_counter() - began)
+
+    def counts_per_s(self, jobs: Sequence[Job], seconds: float, window: int) -> list[float]:
+        """Keep so many of each job in flight, and give the rate at which each is answered."""
+        counts, began = [0] * len(jobs), time.perf_counter()
+        tails = [[self.send(job) for _ in range(window)] for job in jobs]
+        while (elapsed_s := time.perf_counter() - began) < seconds:
+            self.drain(len(jobs) * window - 1)
+            for index, job in enumerate(jobs):
+                counts[index] += sum(tail not in self._waiting for tail in tails[index])
+                tails[index] = [t if t in self._waiting else self.send(job) for t in tails[index]]
+        self.drain()
+        return [count / elapsed_s for count in counts]
 
     def pace(self, job: Job, per_s: float, enough: Callable[[list[Answer]], bool]) -> list[Answer]:
         """Send by the clock. A job's time runs from when it was due, so a stall counts in full."""

@@ -132,7 +132,9 @@ def test_armhf_hears_yes_through_debian_s_libsndfile(pi, corpus):
 
 
 def sees_the_parrot_in_h264(pi, corpus):
-    video = clip(pi.folder / "parrot.mp4", [Image.open(corpus / "inputs/parrot.jpg").resize(SIZE)], 1)
+    video = clip(
+        pi.folder / "parrot.mp4", [Image.open(corpus / "inputs/parrot.jpg").resize(SIZE)], 1
+    )
     fleet, topic = pi.fleet, "modeldrop/devices/eye/results/seen/parrot"
     eye = fleet.daemon("eye", "", "--stream", f"file:{video}=seen", start=False)
     eye.command = pi.command

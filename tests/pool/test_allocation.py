@@ -65,3 +65,16 @@ def test_timing_that_overlaps_a_live_job_is_not_believed():
         assert activity.undisturbed([*clean, (before - 1, during), (during, after + 1)]) == clean
         activity.begin()
         assert activity.undisturbed(clean) == clean[:1]
+
+
+def test_model_that_is_held_to_its_share_may_borrow_the_counts_that_gain():
+    timings = {(1, 1): 10, (2, 1): 6, (3, 1): 5.5, (4, 1): 4}
+    others = {name: demand({}) for name in "bcd"}
+
+    def plan(**options):
+        return allocate({"a": demand(timings, **options)} | others, 4)["a"]
+
+    assert plan(spare_copies=2) == Plan("v", 1, 1, (4, 2))
+    assert plan(spare_copies=1).wider == (4,)
+    assert plan().wider == plan(spare_copies=2, threads=1).wider == ()
+    assert allocate({"a": demand(timings, spare_copies=2)}, 4)["a"] == Plan("v", 4)

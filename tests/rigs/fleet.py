@@ -1,5 +1,6 @@
 """Real daemons around a broker, with a key and the commands that an operator would use."""
 
+import contextlib
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import psutil
 
 from modeldrop import Client
 from modeldrop.config.keys import generate_key
+from modeldrop.worker.ipc import PROCESS_NAME
 from rigs.broker import Wire
 from rigs.waiting import until
 
@@ -20,6 +22,14 @@ X = {"inputs": [{"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2
 
 def clean_environment():
     return {k: v for k, v in os.environ.items() if not k.startswith(("MODELDROP_", "NOTIFY_"))}
+
+
+def is_fork_server(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return (
+            process.name() != PROCESS_NAME and "modeldrop.worker.fork_server" in process.cmdline()
+        )
+    return False
 
 
 class Daemon:
@@ -74,6 +84,9 @@ class Daemon:
         return (self.folder / "log").read_text(errors="replace")
 
     def workers(self):
+        return [child for child in self.children() if not is_fork_server(child)]
+
+    def children(self):
         return psutil.Process(self.process.pid).children()
 
     def status(self):

@@ -4,12 +4,15 @@ import hashlib
 import platform
 import re
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from modeldrop.runtimes import base
 from rigs import variants
+from rigs.worker import RunningWorker, arrays_of, load_of
 
 FLOAT_MODELS = ["vww_f32", "resnet8_f32", "resnet_large_f32", "ultraface_slim_320"]
 RACING = "tuning_s = 120"
@@ -47,6 +50,27 @@ def assert_all_answer_as_the_source(fleet, devices, runtime, source, name="m", b
         assert list(result.outputs) == list(expected)
         for output, array in expected.items():
             np.testing.assert_allclose(result.outputs[output], array, atol=2e-4, strict=True)
+
+
+@pytest.mark.parametrize("runtime", ["litert", "tvm", "mnn"])
+def test_job_that_borrows_cores_runs_on_more_threads_with_the_same_answer(corpus, runtime):
+    source = corpus / "models" / "resnet_large_f32.tflite"
+    model = source if runtime == "litert" else variants.compiled(source, runtime)
+    with RunningWorker(load_of(model, runtime=runtime) | {"wider": (2,)}) as worker:
+        job = np.random.default_rng(0).random((1, 32, 32, 3), np.float32)
+        stats = list(Path(f"/proc/{worker.worker.pid}/task").glob("*/schedstat"))
+
+        def run(threads):
+            """The answer, and the CPU time that threads other than the first have had."""
+            answers = [arrays_of(worker.result(job, threads=threads)) for _ in range(20)]
+            time.sleep(0.3)  # idle threads spin for a moment
+            others = (path for path in stats if path.parent.name != str(worker.worker.pid))
+            return answers[-1], sum(int(path.read_text().split()[0]) for path in others)
+
+        (narrow, first), (_, second), (wide, third), (_, fourth) = map(run, (0, 0, 2, 0))
+    assert third - second > 10 * max(second - first, fourth - third)
+    for name, array in narrow.items():
+        np.testing.assert_allclose(wide[name], array, atol=1e-5)
 
 
 @pytest.mark.timeout(600)

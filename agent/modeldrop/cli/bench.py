@@ -99,7 +99,7 @@ def _show(result: "Race") -> None:
         ["", "variant", "runtime", "threads", "workers", "latency ms", "jobs/s"],
         [
             [
-                "*" if (t.variant, t.threads, t.workers) == result.choice else "",
+                "*" if (t.variant, t.threads, t.workers) == result.choice[:3] else "",
                 *(t.variant, t.runtime, t.threads, t.workers),
                 *(f"{t.latency_ms:.4f}", f"{t.jobs_per_s:.1f}"),
             ]

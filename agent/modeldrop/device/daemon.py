@@ -135,6 +135,7 @@ class Daemon:
                     task.cancel()
                 if tasks:
                     await asyncio.wait(tasks)
+            self.host.forks.stop()
 
     def snapshots(self) -> dict[str, ModelSnapshot]:
         return {model: controller.snapshot() for model, controller in self._controllers.items()}

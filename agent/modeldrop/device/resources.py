@@ -7,12 +7,16 @@ from collections.abc import Callable
 from modeldrop.config.settings import Config, Limits
 from modeldrop.pool.activity import Activity
 from modeldrop.pool.allocation import Demand, Plan, allocate
+from modeldrop.pool.cores import Cores
+from modeldrop.pool.forking import ForkServer
 from modeldrop.pool.machine import Machine, memory
 
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 16 << 20
 _REFUSAL_BYTES = 4 << 20
+_MAX_SPARE_COPIES = 2
+_SPARE_COPIES_SHARE = 16
 
 
 class JobMemory:
@@ -67,7 +71,8 @@ class ResourceBudget:
         secrets = (config.password_file, config.cert_key_file or config.cert_file)
         self.secrets = [str(path) for path in secrets if path]
         """Files that no worker may read."""
-        self.activity = Activity()
+        self.activity, self.cores = Activity(), Cores(self.machine.cpus)
+        self.forks = ForkServer()
         self.job_memory = JobMemory(config.limits)
         self.tuning_turn = asyncio.Lock()
         self.on_replan: Callable[[], None] = lambda: None
@@ -81,7 +86,8 @@ class ResourceBudget:
         machine = await asyncio.to_thread(Machine.detect, self.config.cpus)
         if machine == self.machine:
             return False
-        self.machine = machine
+        self.machine, self.cores.cpus = machine, machine.cpus
+        self.forks.renew()
         self._replan()
         self.on_replan()
         return True
@@ -104,6 +110,12 @@ class ResourceBudget:
             return 0
         free = memory() if self.config.swap == "auto" else None
         return max(0, free.available_bytes - _SPARE_BYTES) // copy_bytes if free else 256
+
+    def copies_for_borrowing(self, copy_bytes: int) -> int:
+        """It goes by all of the memory, not by what is free, so that a plan stays as it is."""
+        if self.config.swap == "unload_first" or not (device := memory()):
+            return 0
+        return min(_MAX_SPARE_COPIES, device.total_bytes // _SPARE_COPIES_SHARE // copy_bytes)
 
     def _replan(self) -> None:
         plans = allocate(self._demands, self.machine.cpus)

@@ -8,12 +8,16 @@ from modeldrop.protocol.status import Timing
 
 _TIE = 1.06
 """More CPUs must gain this much: timings are noisy, and an idle core is worth something."""
+_WORTH_BORROWING = 1.15
+"""Borrowed threads must gain more, since a runtime needs a copy of the model for each count."""
 
 
 class Plan(NamedTuple):
     variant: str
     threads: int = 1
     workers: int = 1
+    wider: tuple[int, ...] = ()
+    """Larger counts of threads, for a job that finds other models' cores idle. Largest first."""
 
     @property
     def cpus(self) -> int:
@@ -28,6 +32,8 @@ class Demand:
     objective: str = "latency"
     threads: int | None = None
     workers: int | None = None
+    spare_copies: int = 0
+    """How many more copies of the model a worker may hold, in order to borrow cores."""
 
     def best(self, cpus: int) -> tuple[Plan, float]:
         """The plan for `cpus`, and its speed in jobs a second. What is configured is kept."""
@@ -46,6 +52,20 @@ class Demand:
             key=lambda option: (option[0].cpus, option[0].threads, -option[1]),
         )
 
+    def widened(self, plan: Plan, cpus: int) -> Plan:
+        if plan.workers > 1 or self.threads or not self.spare_copies:
+            return plan
+        latencies = {
+            t.threads: t.latency_ms
+            for t in self.timings
+            if t.variant == plan.variant and t.workers == 1 and plan.threads <= t.threads <= cpus
+        }
+        counts = [plan.threads]
+        for threads in sorted(latencies):
+            if latencies[threads] * _WORTH_BORROWING <= latencies.get(counts[-1], 0):
+                counts.append(threads)
+        return plan._replace(wider=tuple(counts[:0:-1][: self.spare_copies]))
+
     @property
     def least_cpus(self) -> int:
         return (self.threads or 1) * (self.workers or 1)
@@ -55,7 +75,10 @@ class Demand:
 
 
 def allocate(demands: Mapping[str, Demand], cpus: int) -> dict[str, Plan]:
-    """Each model gets one CPU, even if that is more than there are; the rest go where they help."""
+    """Each model's share, and the counts of threads that its jobs may borrow up to.
+
+    Each gets one CPU, even if that is more than there are. The rest go where they help most.
+    """
     chosen = {name: demand.best(1) for name, demand in sorted(demands.items())}
     while (spare := cpus - sum(plan.cpus for plan, _ in chosen.values())) > 0:
         offers = [
@@ -68,4 +91,4 @@ def allocate(demands: Mapping[str, Demand], cpus: int) -> dict[str, Plan]:
             break
         _, name, offer = max(offers)
         chosen[name] = offer
-    return {name: plan for name, (plan, _) in chosen.items()}
+    return {name: demands[name].widened(plan, cpus) for name, (plan, _) in chosen.items()}

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modeldrop.pool.activity import Activity
+from modeldrop.pool.activity import Activity, Span
 from modeldrop.pool.allocation import Plan
+from modeldrop.pool.forking import ForkServer
 from modeldrop.pool.machine import Machine, read_line
 from modeldrop.pool.pool import Pool
+from modeldrop.pool.process import Worker
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.status import Timing
 from modeldrop.worker import ipc
@@ -19,6 +21,10 @@ from modeldrop.worker.ipc import Kind
 
 _SECONDS_EACH = 0.15
 _RUNS_EACH = 5
+_GAP_S = 0.002
+"""Between jobs a runtime's threads go to sleep, and waking them can cost more than they gain."""
+_WAKING_S = 0.0005
+"""A thread that wakes waits a little even for an idle CPU, which is no sign of contention."""
 _MAX_SLOWDOWN = 2.5
 """A variant this many times slower than another, on one thread, is not timed further."""
 _CLOSE = 2.0
@@ -55,6 +61,7 @@ class Tuner:
     activity: Activity = field(default_factory=Activity)
     background: bool = False
     exhaustive: bool = False
+    forks: ForkServer | None = None
     on_timing: Callable[[Timing], None] = lambda timing: None
 
     async def run(self) -> Findings:
@@ -108,7 +115,8 @@ class Tuner:
     async def _time(self, plan: Plan, findings: Findings) -> None:
         load = self.loads[plan.variant].copy()
         load["threads"] = plan.threads
-        pool = Pool(load, plan, cpus=self.machine.affinity(plan.cpus), background=self.background)
+        cpus = self.machine.affinity(plan.cpus)
+        pool = Pool(load, plan, cpus=cpus, background=self.background, forks=self.forks)
         request = ipc.Time(seconds=_SECONDS_EACH, runs=_RUNS_EACH, sample=self.sample)
         if known := [
             t.latency_ms for p, t in findings.timings.items() if p.variant == plan.variant
@@ -116,12 +124,9 @@ class Tuner:
             request["runs"] = _RUNS_EACH if min(known) < 100 else 2
         try:
             await pool.fill()
-            began, waited_s = time.monotonic(), _waiting_s(pool)
-            replies = await asyncio.gather(
-                *(w.call(Kind.TIME, request, timeout_s=self.budget_s + 1) for w in pool.workers)
-            )
+            waited_s = _waiting_s(pool)
+            timed = await asyncio.gather(*(self._spans(w, request) for w in pool.workers))
             waited_s = _waiting_s(pool) - waited_s
-            elapsed_s = time.monotonic() - began
         except ModeldropError as error:
             if not known:
                 findings.failed[plan.variant] = str(error)
@@ -129,12 +134,14 @@ class Tuner:
         finally:
             await pool.stop()
         medians = []
-        for reply in replies:
-            spans = self.activity.undisturbed(reply.meta["spans"])
-            if len(spans) < max(request["runs"], len(reply.meta["spans"]) // 2):
+        for all_spans in timed:
+            spans = self.activity.undisturbed(all_spans)
+            if len(spans) < max(request["runs"], len(all_spans) // 2):
                 raise _Contended
             medians.append(max(1e-6, statistics.median(end - start for start, end in spans)))
-        if plan.cpus <= self.machine.cpus and waited_s > _MAX_WAITING * elapsed_s * plan.cpus:
+        busy_s = max(sum(end - start for start, end in spans) for spans in timed)
+        busy_s += _WAKING_S * len(timed[0]) * (self.objective == "latency")
+        if plan.cpus <= self.machine.cpus and waited_s > _MAX_WAITING * busy_s * plan.cpus:
             findings.uncontended = False
         timing = Timing(
             variant=plan.variant,
@@ -147,6 +154,21 @@ class Tuner:
         if plan not in findings.timings or timing.latency_ms < findings.timings[plan].latency_ms:
             findings.timings[plan] = timing
         self.on_timing(timing)
+
+    async def _spans(self, worker: Worker, request: ipc.Time) -> list[Span]:
+        """For throughput a tight loop. For latency as jobs come: singly, through the socket."""
+        timeout_s, spans = self.budget_s + 1, list[Span]()
+        if self.objective == "throughput":
+            return list((await worker.call(Kind.TIME, request, timeout_s=timeout_s)).meta["spans"])
+        once = ipc.Time(seconds=0, runs=1, sample=request["sample"])
+        await worker.call(Kind.TIME, once, timeout_s=timeout_s)  # it reads the sample
+        stop = time.perf_counter() + request["seconds"]
+        while time.perf_counter() < stop or len(spans) < request["runs"]:
+            await asyncio.sleep(_GAP_S)
+            start = time.perf_counter()
+            await worker.call(Kind.TIME, once, timeout_s=timeout_s)
+            spans.append((start, time.perf_counter()))
+        return spans
 
 
 def _waiting_s(pool: Pool) -> float:

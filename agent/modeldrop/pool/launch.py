@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import os
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Protocol
 
 from modeldrop import system
 
@@ -25,69 +26,91 @@ _SOCKET_BYTES = 1 << 20
 _TAIL_BYTES = 400
 
 
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
 def launch(
     python: str, cpus: Collection[int], background: bool, module: str = "modeldrop.worker"
 ) -> "Child":
     """Raises OSError."""
     command = [python, "-P", "-m", module]
-    ours, theirs = socket.socketpair()
-    try:
-        child = (_SocketChild if system.IS_LINUX else _PipeChild)(command, ours, theirs)
-    except OSError:
-        ours.close()
-        theirs.close()
-        raise
+    child: Child
+    if system.IS_LINUX:
+        with channels() as (ours, output, (frames, printing)):
+            streams = {"stdin": subprocess.DEVNULL, "stdout": printing, "stderr": printing}
+            process = _start([*command, str(frames)], pass_fds=[frames], **streams)
+        child = SocketChild(process, ours, output)
+    else:
+        pipe = subprocess.PIPE
+        child = _PipeChild(_start(command, stdin=pipe, stdout=pipe, stderr=pipe))
     system.schedule_worker(child.process.pid, cpus, background)
     return child
+
+
+@contextlib.contextmanager
+def channels() -> Iterator[tuple[socket.socket, io.FileIO, tuple[int, int]]]:
+    """Our ends of a child's socket and output pipe, and its ends, which are closed afterwards."""
+    with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
+        ours, other = socket.socketpair()
+        on_failure.enter_context(ours)
+        theirs.enter_context(other)
+        for end in (ours, other):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        reading, writing = os.pipe()
+        theirs.callback(os.close, writing)
+        yield ours, on_failure.enter_context(io.FileIO(reading)), (other.fileno(), writing)
+        on_failure.pop_all()
+
+
+def _start(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+    inherited = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED)}
+    return subprocess.Popen(
+        command,
+        # numpy's BLAS would start a thread per core, for nothing.
+        env=inherited | {"OPENBLAS_NUM_THREADS": "1"},
+        # A Ctrl-C is for the parent, which drains its workers first.
+        start_new_session=True,
+        **streams,
+    )
 
 
 class Child:
     """Frames written to `socket` reach the process. The socket reads as closed once it ends."""
 
-    def __init__(
-        self, command: list[str], ours: socket.socket, *arguments: str, **streams: Any
-    ) -> None:
-        self.socket, self._tail = ours, b""
-        inherited = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED)}
-        self.process: subprocess.Popen[bytes] = subprocess.Popen(
-            [*command, *arguments],
-            # numpy's BLAS would start a thread per core, for nothing.
-            env=inherited | {"OPENBLAS_NUM_THREADS": "1"},
-            # A Ctrl-C is for the parent, which drains its workers first.
-            start_new_session=True,
-            **streams,
-        )
+    def __init__(self, process: Process, ours: socket.socket) -> None:
+        self.process, self.socket, self._tail = process, ours, b""
 
     def last_output(self) -> str:
         """Call it once, after the process has ended."""
         return self._tail.decode(errors="replace")
+
+    def discard(self) -> str:
+        """End a process that holds no model, which takes no time, and give its last output."""
+        self.process.kill()
+        self.process.wait()
+        self.socket.close()
+        return self.last_output()
 
     def _printed(self, text: bytes) -> None:
         self._tail = (self._tail + text)[-_TAIL_BYTES:]
         log.debug("worker %d: %s", self.process.pid, text.decode(errors="replace").rstrip())
 
 
-class _SocketChild(Child):
-    """The process inherits the other end of the socket, so frames cross with no further copy."""
+class SocketChild(Child):
+    """The process has the other end of the socket, so frames cross with no further copy."""
 
-    def __init__(self, command: list[str], ours: socket.socket, theirs: socket.socket) -> None:
-        with theirs:
-            for end in (ours, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            super().__init__(
-                command,
-                ours,
-                str(theirs.fileno()),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-            )
-        assert self.process.stdout
-        self._output, self._loop = self.process.stdout, asyncio.get_running_loop()
-        os.set_blocking(self._output.fileno(), False)
-        self._loop.add_reader(self._output.fileno(), self._read_output)
+    def __init__(self, process: Process, ours: socket.socket, output: io.FileIO) -> None:
+        super().__init__(process, ours)
+        self._output, self._loop = output, asyncio.get_running_loop()
+        os.set_blocking(output.fileno(), False)
+        self._loop.add_reader(output.fileno(), self._read_output)
 
     def last_output(self) -> str:
         self._read_output()
@@ -108,9 +131,10 @@ class _PipeChild(Child):
     Windows can neither pass a socket to a child by its number nor poll a pipe.
     """
 
-    def __init__(self, command: list[str], ours: socket.socket, theirs: socket.socket) -> None:
-        pipe = subprocess.PIPE
-        super().__init__(command, ours, stdin=pipe, stdout=pipe, stderr=pipe)
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(process, ours)
+        self._popen = process
         if theirs.family in (socket.AF_INET, socket.AF_INET6):
             theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._theirs = theirs
@@ -119,21 +143,21 @@ class _PipeChild(Child):
         _in_thread(self._copy_replies)
 
     def _copy_output(self) -> None:
-        assert self.process.stderr
-        with self.process.stderr as pipe:
+        assert self._popen.stderr
+        with self._popen.stderr as pipe:
             while text := os.read(pipe.fileno(), _READ_BYTES):
                 self._printed(text)
 
     def _copy_requests(self) -> None:
-        assert self.process.stdin
-        with contextlib.suppress(OSError), self.process.stdin as pipe:
+        assert self._popen.stdin
+        with contextlib.suppress(OSError), self._popen.stdin as pipe:
             while data := self._theirs.recv(_READ_BYTES):
                 pipe.write(data)
                 pipe.flush()
 
     def _copy_replies(self) -> None:
-        assert self.process.stdout
-        with self._theirs, self.process.stdout as pipe, contextlib.suppress(OSError):
+        assert self._popen.stdout
+        with self._theirs, self._popen.stdout as pipe, contextlib.suppress(OSError):
             while data := os.read(pipe.fileno(), _READ_BYTES):
                 self._theirs.sendall(data)
             # The last output explains a crash, so it must be in before the socket says so.

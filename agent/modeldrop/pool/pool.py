@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modeldrop import system
 from modeldrop.pool.allocation import Plan
+from modeldrop.pool.forking import ForkServer
 from modeldrop.pool.machine import memory, read_numbers
 from modeldrop.pool.process import Worker
 from modeldrop.worker import ipc
@@ -28,6 +29,7 @@ class Pool:
         cpus: Collection[int] = (),
         load_timeout_s: float = 120.0,
         background: bool = False,
+        forks: ForkServer | None = None,
     ) -> None:
         self.load, self.plan, self.release = load, plan, load["release"]
         self.workers: list[Worker] = []
@@ -35,6 +37,7 @@ class Pool:
         """Jobs sent to a worker at once, so that it never waits for the daemon."""
         self.on_death: Callable[[Failure, bool], None] = lambda failure, busy: None
         self._cpus, self._load_timeout_s, self._background = cpus, load_timeout_s, background
+        self._forks = forks
 
     async def fill(self) -> None:
         """Start the workers that the plan lacks, one at a time to spare memory."""
@@ -44,6 +47,7 @@ class Pool:
                 timeout_s=self._load_timeout_s,
                 cpus=self._cpus,
                 background=self._background,
+                forks=self._forks,
             )
             worker.on_death, self.loaded = self._on_worker_exit, worker.loaded
             self.workers.append(worker)

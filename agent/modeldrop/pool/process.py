@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self, cast
 
 from modeldrop.pool import replies
+from modeldrop.pool.forking import ForkServer
 from modeldrop.pool.launch import Child, launch
 from modeldrop.protocol.errors import Code, error_for
 from modeldrop.transport import LARGE_PAYLOAD_BYTES
@@ -69,10 +70,14 @@ class Worker(asyncio.BufferedProtocol):
         cpus: Collection[int] = (),
         background: bool = False,
         python: str = sys.executable,
+        forks: ForkServer | None = None,
     ) -> Self:
         """Start a process and load the model. A `background` worker yields the CPU to any other."""
         try:
-            child = launch(python, cpus, background)
+            if forks:
+                child = await forks.launch(load["runtime"], cpus, background, timeout_s)
+            else:
+                child = launch(python, cpus, background)
         except OSError as error:
             raise error_for(Code.MODEL_UNAVAILABLE, f"cannot start a worker: {error}") from None
         worker = cls(child, load["limits"])

@@ -163,6 +163,8 @@ class Serving(Schema):
     variant: str
     threads: int
     workers: int
+    wider: tuple[int, ...] = ()
+    """Larger counts of threads, which a job uses while other models' cores are idle."""
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
     signatures: dict[str, dict[str, Any]] = {}

@@ -4,12 +4,12 @@ import os
 import sys
 from pathlib import Path
 
-import modeldrop
 from modeldrop.reader.messages import Open
 from modeldrop.worker import sandbox
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/proc/cpuinfo", "/sys/devices/system/cpu")
 _NAMES = ("hosts", "host.conf", "resolv.conf", "nsswitch.conf", "gai.conf", "services", "gnutls")
+_PACKAGE = str(Path(__file__).parents[1])
 _ALSA_DATA = "/usr/share/alsa"
 
 
@@ -18,7 +18,7 @@ def confine(request: Open, ca_file: str | None) -> None:
     for secret in (sandbox.CREDENTIALS, *request["secrets"]):
         sandbox.forbid_reading(secret)
     kind, place = request["kind"], request["place"]
-    readable = [*_SYSTEM, "/dev/urandom", "/dev/full", *sys.path, *modeldrop.__path__]
+    readable = [*_SYSTEM, "/dev/urandom", "/dev/full", *sys.path, _PACKAGE]
     writable = ["/dev/null"]
     if kind in ("rtsp", "http"):
         readable += [*(f"/etc/{name}" for name in _NAMES), *filter(None, [ca_file])]

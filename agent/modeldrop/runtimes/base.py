@@ -1,9 +1,10 @@
 """What every runtime offers to a worker: load, describe, infer, reset.
 
 A runtime is the module of its name in this package, with an entry in `protocol.runtimes`. The
-module has `load(source, threads)`, and may have `load_on_other_kernels(source)`.
+module has `load(source, threads)`, and may have `load_on_other_kernels(source)` and `preload()`.
 """
 
+import contextlib
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -112,6 +113,13 @@ def load(source: Source, threads: int) -> Model:
             Code.RUNTIME_MISSING, f"{runtime.title} cannot be imported ({error}): {runtime.install}"
         ) from error
     return model
+
+
+def preload(runtime: str) -> None:
+    """Import what the runtime can share with forked workers. It must start no thread."""
+    with contextlib.suppress(ImportError):  # the worker reports that
+        module = importlib.import_module(f"modeldrop.runtimes.{runtime}")
+        getattr(module, "preload", lambda: None)()
 
 
 def load_on_other_kernels(source: Source) -> Model | None:

@@ -191,6 +191,10 @@ class LiteRTModel:
         return None
 
 
+def preload() -> None:
+    _import_interpreter()
+
+
 def _import_interpreter() -> Any:
     if importlib.util.find_spec("ai_edge_litert") or not importlib.util.find_spec("tflite_runtime"):
         return importlib.import_module("ai_edge_litert.interpreter")

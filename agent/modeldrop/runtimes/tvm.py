@@ -43,6 +43,7 @@ class TVMModel:
     def __init__(self, source: Source, threads: int) -> None:
         self._ffi, version = _import_runtime()
         self._threads = threads
+        self._set_threads()
         path = Path(source.files["model"]).absolute()
         header = read_header(path, Code.LOAD_FAILED)
         _check_needs(header, version)

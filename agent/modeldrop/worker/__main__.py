@@ -21,12 +21,17 @@ _READ_BYTES = 64 * 1024
 _MAX_ERROR_CHARS = 16_000
 
 
-def main(descriptor: int | None) -> None:
+def follow_parent() -> None:
+    """End when the parent does, and no sooner."""
     # systemd signals the whole unit, and the parent needs its workers in order to drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # A worker that hangs in native code would never notice that the socket has closed.
     system.die_with_parent()
+
+
+def main(descriptor: int | None) -> None:
+    follow_parent()
     with contextlib.suppress(ConnectionError):
         if descriptor is None:
             _serve(sys.stdin.fileno(), _take_stdout())

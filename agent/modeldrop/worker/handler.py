@@ -2,7 +2,8 @@
 
 import math
 import time
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import orjson
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.recipe import Recipe, read_recipe
 from modeldrop.runtimes import base
-from modeldrop.runtimes.base import Signature, Source, TensorSpec
+from modeldrop.runtimes.base import Model, Signature, Source, TensorSpec
 from modeldrop.worker import ipc
 from modeldrop.worker.binding import bound
 from modeldrop.worker.decode.frame import as_jpeg
@@ -40,7 +41,10 @@ class RequestHandler:
         recipe, limits = read_recipe(load["recipe"]), load["limits"]
         declared = {key: list(getattr(recipe, key)) for key in ("inputs", "outputs")}
         source = Source(load["runtime"], load["files"], {k: v for k, v in declared.items() if v})
-        runner = Runner(bound(lambda: base.load(source, load["threads"]), recipe), limits)
+        # The largest goes first: the thread pools of TVM and MNN cannot grow.
+        self._wider = {n: _loader(source, recipe, n)() for n in load.get("wider", ())}
+        self._threads = 0
+        runner = Runner(_loader(source, recipe, load["threads"]), limits)
         signatures = _by_name(runner.description.signatures, recipe.signature)
         code, stateful = _user_code(recipe, load.get("code")), runner.description.stateful
         if code:
@@ -72,6 +76,10 @@ class RequestHandler:
 
         return Samples(self._pipeline, self._on_other_kernels, _read)
 
+    @cached_property
+    def _inputs_to_time(self) -> Callable[[str | None], DecodedRequest]:
+        return lru_cache(1)(self._samples.inputs_to_time)
+
     def _on_other_kernels(self) -> Runner | None:
         model = base.load_on_other_kernels(self._source)
         return Runner(bound(lambda: model, self._recipe), self._limits) if model else None
@@ -101,7 +109,11 @@ class RequestHandler:
         properties: dict[str, str] | None = None,
         source: str | None = None,
         crops: list[ipc.Box] | None = None,
+        threads: int = 0,
     ) -> tuple[Any, bytes]:
+        if threads != self._threads:
+            self._wider[self._threads] = self._pipeline.runner.use(self._wider[threads])
+            self._threads = threads
         job, begun = DecodedRequest(), time.monotonic()
         try:
             # JSON is read even so, since the error should carry the job's own id.
@@ -175,7 +187,7 @@ class RequestHandler:
         return False
 
     def _time(self, request: ipc.Time) -> ipc.Timed:
-        job = self._samples.inputs_to_time(request["sample"])
+        job = self._inputs_to_time(request["sample"])
         spans: list[tuple[float, float]] = []
         end = time.perf_counter()
         stop = end + request["seconds"]
@@ -185,6 +197,10 @@ class RequestHandler:
             end = time.perf_counter()
             spans.append((start, end))
         return {"spans": spans}
+
+
+def _loader(source: Source, recipe: Recipe, threads: int) -> Callable[[], Model]:
+    return bound(lambda: base.load(source, threads), recipe)
 
 
 def _read(path: str) -> bytes:

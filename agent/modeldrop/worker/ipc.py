@@ -12,6 +12,9 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 HEADER = struct.Struct("<BII")
 """Kind, length of the meta value, length of the body."""
+FORKED = struct.Struct("<i")
+"""The fork server's reply: a new worker's process id."""
+PROCESS_NAME = "modeldrop-work"
 HEADER_LENGTH = "Inference-Header-Content-Length"
 SEED_PREFIX = b"modeldrop-seed-1 "
 """A sample may be this and a decimal number, in place of a job: the worker makes up the inputs."""
@@ -51,6 +54,8 @@ class Load(TypedDict):
     runtime: str
     files: dict[str, str]
     threads: int
+    wider: NotRequired[tuple[int, ...]]
+    """Larger counts of threads that a job may ask for, the largest first."""
     recipe: dict[str, Any]
     labels: str | None
     """The path of a JSON list with one string or null per class."""
@@ -93,6 +98,8 @@ class JobInfo(NamedTuple):
     """The topic that a stream's frame came from."""
     crops: list[Box] | None = None
     """Another model's boxes. The job is that model's picture, and each box gets an answer."""
+    threads: int = 0
+    """One of the load's `wider` counts, or 0."""
 
 
 class Crops(NamedTuple):

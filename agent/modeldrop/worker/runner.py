@@ -38,6 +38,11 @@ class Runner:
         # No runtime can save and restore state, so each sequence has a model of its own.
         self._sequences: dict[str, Sequence] = {}
 
+    def use(self, model: Model) -> Model:
+        """Run on another copy of a stateless model from now on, and return the one before."""
+        before, self._model = self._model, model
+        return before
+
     def run(self, inputs: Mapping[str, Array], options: Options) -> Mapping[str, Array]:
         """The outputs are valid until the next call."""
         signature, infer = options.signature, self._infer_afresh

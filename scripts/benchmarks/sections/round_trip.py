@@ -10,13 +10,14 @@ from benchmarks.device import Device
 from benchmarks.environments import HAS_MLSERVER
 from benchmarks.report import Goal, ratios
 from benchmarks.rig import CPUS, Rig
-from benchmarks.specimens import SPEED_SET, Specimen
+from benchmarks.specimens import LARGEST, SMALLEST, SPEED_SET, Specimen
 from benchmarks.timing import interleave
 
 _SLICE_S, _BARE_SLICE_S = 0.04, 0.015
 _SLICES_PER_ROUND = 3
 """Where the scheduler puts each process changes a round trip, so many short slices are best."""
-_SMALL_MS = 1.0
+_SMALL_MS, _LARGE_MS = 1.0, 5.0
+_CROWDED = "modeldrop beside three idle models"
 
 
 def run(rig: Rig) -> None:
@@ -33,6 +34,10 @@ def _measure(rig: Rig, specimen: Specimen) -> None:
     report, device = rig.report, Device(rig)
     report.heading(f"Round trip, {specimen.name}")
     jobs = {"modeldrop": device.serve(specimen), "MQTT echo": contenders.echo(rig, specimen).job}
+    crowded, idle = Device(rig), rig.specimen(SMALLEST)
+    for number in range(3):
+        crowded.serve(idle, f"idle-{number}")
+    jobs[_CROWDED] = crowded.serve(specimen)
     for runtime in RUNTIMES:
         jobs[f"script on {runtime}"] = contenders.tensor_script(rig, specimen, runtime).job
     timers: dict[str, Callable[[], float]] = {
@@ -56,6 +61,7 @@ def _measure(rig: Rig, specimen: Specimen) -> None:
     best = min(bare, key=lambda name: statistics.median(ms[name]))
     limit = [echo + inference for echo, inference in zip(ms["MQTT echo"], ms[best], strict=True)]
     report.note(f"modeldrop chose {device.plan(specimen.name)}")
+    report.note(f"beside three idle models, {crowded.plan(specimen.name)}")
     report.side_by_side({name: ms[name] for name in [*timers, *bare]}, "ms")
     report.figure(f"limit: echo + {best}", limit, "ms")
     report.figure(
@@ -65,6 +71,10 @@ def _measure(rig: Rig, specimen: Specimen) -> None:
         Goal("at most", 1.5),
         Goal("at most", 1.2),
     )
+    is_large = statistics.median(ms[best]) >= _LARGE_MS or specimen.name == LARGEST
+    bound = 1.1 if is_large else {"vww_int8": 1.35}.get(specimen.name)
+    goals = [Goal("at most", bound)] if bound else []
+    report.figure(f"{_CROWDED} / limit", ratios(ms[_CROWDED], limit), "x", *goals)
     if HAS_MLSERVER:
         goals = [Goal("at most", 0.4)] if small else []
         report.figure("modeldrop / MLServer", ratios(ms["modeldrop"], ms["MLServer"]), "x", *goals)

@@ -63,7 +63,7 @@ def _model_count(rig: Rig, specimen: Specimen) -> None:
     }
     _compare(rig, "round trip", _round_trips(rig, {n: each[0] for n, each in jobs.items()}), "ms")
     memory = {n: [footprint.pss_alone(device.processes())] for n, device in devices.items()}
-    _compare(rig, "memory", memory, "MiB")
+    _compare(rig, "memory", memory, "MiB", goal=1.9)
     restarts = {n: partial(device.time_restart, jobs[n]) for n, device in devices.items()}
     _compare(rig, "start to every answer", interleave(restarts, rig.options.rounds), "s")
 
@@ -73,7 +73,9 @@ def _round_trips(rig: Rig, jobs: Mapping[int, Job]) -> dict[int, list[float]]:
     return interleave(timers, rig.options.rounds)
 
 
-def _compare(rig: Rig, what: str, samples: Mapping[int, Sequence[float]], unit: str) -> None:
+def _compare(
+    rig: Rig, what: str, samples: Mapping[int, Sequence[float]], unit: str, goal: float = _FACTOR
+) -> None:
     rig.report.side_by_side({f"{what}, at {n}": each for n, each in samples.items()}, unit)
     growth = ratios(samples[_FACTOR], samples[1])
-    rig.report.figure(f"{what}, {_FACTOR} / 1", growth, "x", Goal("at most", _FACTOR))
+    rig.report.figure(f"{what}, {_FACTOR} / 1", growth, "x", Goal("at most", goal))

@@ -1,18 +1,25 @@
 """A model's queue and the device's budget of bytes, with no broker and no worker process."""
 
+import asyncio
 import collections
 import itertools
 import json
 import sys
 import types
+from unittest import mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from modeldrop.config.settings import Config, Limits
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.device.resources import JobMemory
+from modeldrop.pool import cores
 from modeldrop.pool.activity import Activity
+from modeldrop.pool.allocation import Plan
+from modeldrop.pool.cores import Cores
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.errors import Code, Rejected
@@ -38,11 +45,12 @@ class HeldWorker:
     alive = True
 
     def __init__(self):
-        self.pending, self.started = collections.deque(), []
+        self.pending, self.started, self.threads = collections.deque(), [], []
 
     def send(self, kind, info, payload, timeout_s, done):
         self.pending.append(done)
         self.started.append(info.id)
+        self.threads.append(info.threads or 1)
 
     def finish(self, outcome=Reply(ResultInfo(0), b"{}")):  # noqa: B008
         self.pending.popleft()(outcome)
@@ -51,11 +59,13 @@ class HeldWorker:
 def host_with(**limits):
     config = Config(limits=limits)
     memory = JobMemory(config.limits)
-    return types.SimpleNamespace(config=config, activity=Activity(), job_memory=memory)
+    return types.SimpleNamespace(
+        config=config, activity=Activity(), job_memory=memory, cores=Cores(2)
+    )
 
 
-def serving(host, release="0" * 64):
-    queue, pool = JobQueue("m", host), Pool({"release": release}, None)
+def serving(host, release="0" * 64, wider=()):
+    queue, pool = JobQueue("m", host), Pool({"release": release}, Plan("v", wider=wider))
     pool.workers.append(HeldWorker())
     queue.switch(pool)
     return queue, pool.workers[0]
@@ -164,3 +174,58 @@ def test_default_budget_follows_limits_that_a_config_has_raised():
     assert JobMemory(Limits()).limit_bytes == 64 * MIB
     for key in ("max_queue_bytes", "max_job_bytes"):
         assert JobMemory(Limits(**{key: 100 * MIB})).limit_bytes == 200 * MIB
+
+
+def test_job_borrows_an_idle_core_and_gives_it_back_to_an_owner_that_waited():
+    async def check():
+        host = host_with()
+        (big, wide), (small, owner) = serving(host, wider=(2,)), serving(host)
+        big.submit(job(Answers()))
+        small.submit(job(Answers()))
+        big.submit(job(Answers()))
+        assert wide.threads == [2, 1] and not owner.started
+        wide.finish()
+        assert len(owner.started) == 1
+        owner.finish()
+        wide.finish()
+        big.submit(job(Answers()))
+        assert wide.threads[-1] == 1, "the owner was at work a moment ago"
+
+    asyncio.run(check())
+
+
+def test_nobody_waits_for_long_behind_a_borrower_that_hangs(monkeypatch):
+    monkeypatch.setattr(cores, "MAX_WAIT_S", 0.05)
+
+    async def check():
+        host = host_with()
+        (big, hung), (small, owner) = serving(host, wider=(2,)), serving(host)
+        big.submit(job(Answers()))
+        small.submit(job(Answers()))
+        async with asyncio.timeout(10):
+            while not owner.started:
+                await asyncio.sleep(0.01)
+        assert hung.threads == [2]
+
+    asyncio.run(check())
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), max_size=60))
+def test_running_threads_stay_within_the_budget_and_every_job_gets_its_turn(steps):
+    async def check():
+        host, answers = host_with(), Answers()
+        host.cores.cpus = 4
+        models = [serving(host, wider=wider) for wider in ((4, 2), (4,), (2,), ())]
+        for index, is_submitted in steps:
+            queue, worker = models[index]
+            if is_submitted:
+                queue.submit(job(answers))
+            elif worker.pending:
+                worker.finish()
+            assert sum(w.threads[-len(w.pending)] for _, w in models if w.pending) <= 4
+        while busy := [worker for _, worker in models if worker.pending]:
+            busy[0].finish()
+        assert answers == ["ok"] * sum(is_submitted for _, is_submitted in steps)
+
+    with mock.patch.object(cores, "MAX_WAIT_S", 3600):
+        asyncio.run(check())

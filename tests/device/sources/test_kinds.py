@@ -93,7 +93,9 @@ async def frames(source, count, pause_s=0.0, least_side=FULL_SIZE):
     return taken
 
 
-@pytest.mark.parametrize("kind", ["/mjpeg", "/snapshot.jpg", "yuyv422", "rgb24", "yuv420p10le libx265"])
+@pytest.mark.parametrize(
+    "kind", ["/mjpeg", "/snapshot.jpg", "yuyv422", "rgb24", "yuv420p10le libx265"]
+)
 def test_source_gives_frame_after_frame_in_its_own_colours(kind, web, tmp_path):
     source = web + kind if "/" in kind else raw_video(tmp_path / "raw.nut", *kind.split())
     for pixels in asyncio.run(asyncio.wait_for(frames(source, 3), 30)):

@@ -8,6 +8,7 @@ from functools import partial
 from modeldrop.device.jobs.histogram import RECENT, histogram
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.resources import ResourceBudget
+from modeldrop.pool.cores import Share
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Outcome, Reply, Worker
 from modeldrop.protocol.errors import Code, ModeldropError
@@ -51,7 +52,7 @@ class JobQueue:
         self.timeout_s = host.config.for_model(model).job_timeout_s or self._limits.job_timeout_s
         self._queue: deque[Job] = deque()
         self._frames: dict[str, Job] = {}
-        self._memory = host.job_memory
+        self._memory, self._share = host.job_memory, Share(host.cores, self.pump)
         self._queued_bytes = self._held_bytes = self._running = 0
         self._frame_is_next = False
         self._latencies: deque[float] = deque(maxlen=512)
@@ -124,12 +125,12 @@ class JobQueue:
             # A frame goes only to an idle worker, so that it is the newest when it starts.
             source = self._next_source() if frames and (self._frame_is_next or not queue) else None
             if source is not None:
-                if not (worker := pool.pick(1)):
+                if not ((worker := pool.pick(1)) and self._share.may_start(pool.plan)):
                     return
                 job, self._frame_is_next = frames.pop(source), False
             elif queue and not queue[0].reply_to.congested:
                 depth = pool.depth if len(queue[0].payload) <= _MAX_PIPELINED_BYTES else 1
-                if not (worker := pool.pick(depth)):
+                if not ((worker := pool.pick(depth)) and self._share.may_start(pool.plan)):
                     return
                 job, self._frame_is_next = queue.popleft(), True
             else:
@@ -230,12 +231,17 @@ class JobQueue:
         self._running += 1
         self._activity.begin()
         alone_since = 0.0 if worker.pending else time.monotonic()
-        done = partial(self._finish, job, pool, alone_since)
-        worker.send(Kind.JOB, job.info, job.payload, self.timeout_s, done)
+        loan = self._share.begin(pool.plan)
+        info = job.info._replace(threads=pool.plan.threads + loan) if loan else job.info
+        done = partial(self._finish, job, pool, alone_since, loan)
+        worker.send(Kind.JOB, info, job.payload, self.timeout_s, done)
 
-    def _finish(self, job: Job, pool: Pool, alone_since: float, outcome: Outcome) -> None:
+    def _finish(
+        self, job: Job, pool: Pool, alone_since: float, loan: int, outcome: Outcome
+    ) -> None:
         self._running -= 1
         self._activity.end()
+        self._share.end(loan)
         if isinstance(outcome, Reply):
             size = len(outcome.body)
             if size > LARGE_PAYLOAD_BYTES and not self._memory.fits_result(size - job.held_bytes):

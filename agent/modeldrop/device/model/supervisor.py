@@ -222,7 +222,7 @@ class WorkerSupervisor:
                 self.queue.closed = None
                 self.queue.pump()
                 return
-        if not self.has_room_for(release, variants.accepted, plan.workers):
+        if not self.has_room_for(release, variants.accepted, plan.workers + len(plan.wider)):
             await self._unload()
         self._switch(await release.start(plan))
 

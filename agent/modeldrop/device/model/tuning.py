@@ -70,6 +70,7 @@ class TuningScheduler:
             self._objective,
             self._settings.threads,
             1 if candidates.stateful else self._settings.workers,
+            self._spare_copies(candidates),
         )
 
     def needs_timing(self, candidates: CandidateVariants) -> bool:
@@ -112,6 +113,7 @@ class TuningScheduler:
                 budget_s=host.config.tuning_s,
                 activity=host.activity,
                 background=background,
+                forks=host.forks,
             ).run()
         timings = tuple(findings.timings.values())
         if timings and findings.failed:
@@ -142,6 +144,12 @@ class TuningScheduler:
                     await self._report(FileDamaged(error.release))
                 on_measured()
             due = pause_s
+
+    def _spare_copies(self, candidates: CandidateVariants) -> int:
+        """A sequence's state is in one copy, so a stateful model has no others."""
+        if candidates.stateful or not candidates.runnable():
+            return 0
+        return self._host.copies_for_borrowing(candidates.release.copy_bytes(candidates.runnable()))
 
     def _remembered(self, candidates: CandidateVariants) -> tuple[Timing, ...]:
         return self._stored().get(candidates.release.tuning_key(candidates.runnable()), ())

@@ -60,7 +60,8 @@ class Feed:
         sizes = [size for each in inputs for size in each["shape"][1:]]
         if len(sizes) != 3 or min(sizes) < 1 or picture.get("width"):
             return FULL_SIZE
-        return math.ceil(max(sizes) / (picture.get("crop_fraction") or 1))
+        side: float = max(sizes) / (picture.get("crop_fraction") or 1)
+        return math.ceil(side)
 
     def has_room(self, most_jobs: int) -> bool:
         # The queue stops counting a job when it answers, replaces or drops it.

@@ -98,7 +98,7 @@ class Reader:
         process = self._child.process
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(process.wait, 1.0)
-        status = process.returncode or 0
+        status = process.poll() or 0
         return f"its reader {f'died of {signal.strsignal(-status)}' if status < 0 else 'ended'}"
 
 

@@ -74,12 +74,15 @@ class StoredRelease:
         )
 
     async def start(self, plan: Plan, *, background: bool = False) -> Pool:
+        load = self.load(plan.variant, plan.threads)
+        load["wider"] = plan.wider
         pool = Pool(
-            self.load(plan.variant, plan.threads),
+            load,
             plan,
-            cpus=self.host.machine.affinity(plan.cpus),
+            cpus=self.host.machine.affinity(max((plan.cpus, *plan.wider))),
             load_timeout_s=self.host.config.limits.load_timeout_s,
             background=background,
+            forks=self.host.forks,
         )
         try:
             await self.fill(pool)

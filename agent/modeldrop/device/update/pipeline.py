@@ -157,7 +157,9 @@ class UpdateAttempt:
                 await self._stop_workers()
             await self._tuner.measure(variants, background=False, unloaded=self._unloaded)
         self._tuner.inherit(variants, self._supervisor.variants)
-        await gates.check_budgets(self._release, await self._start_as_planned(), self._gates)
+        # The copies for borrowing cores are the device's choice, and no fault of the release.
+        pool = await self._start_as_planned(borrowing=not self._gates.max_memory_mib)
+        await gates.check_budgets(self._release, pool, self._gates)
 
     async def _shadow(self) -> None:
         if self._gates.shadow and self._pool and not self._shadowed:
@@ -167,11 +169,12 @@ class UpdateAttempt:
             self._shadowed = True
         await self._start_as_planned()
 
-    async def _start_as_planned(self) -> Pool:
+    async def _start_as_planned(self, borrowing: bool = True) -> Pool:
         """A variant that fails under its plan is excluded, unless it is the last."""
         variants = self._variants
         while True:
             plan = self._host.preview(self._store.model, self._tuner.demand(variants))
+            plan = plan if borrowing else plan._replace(wider=())
             if self._pool and self._pool.plan == plan and self._pool.pick(1):
                 return self._pool
             await self._stop_workers()
