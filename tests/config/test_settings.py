@@ -78,7 +78,7 @@ def test_stream_has_a_topic_or_a_source_and_a_source_gets_a_name_with_no_secret(
         "rtsp://me:hunter2@10.0.0.7:554/a?key=hunter2=m",
         "rtsp://me:hunter2@10.0.0.7:554/a?key=hunter2=other",
         "rtsp://10.0.0.7/b=m",
-        "http://me:hunter2/@hunter2@camera/=m",
+        "http://me:hunter2@hunter2@camera/=m",
         "/dev/video0=m",
         "alsa:hw:1,0=m",
         "file:clips/yard.mp4=m",
@@ -86,7 +86,7 @@ def test_stream_has_a_topic_or_a_source_and_a_source_gets_a_name_with_no_secret(
     streams = load(f"streams = {given}").streams
     assert [s.topic for s in streams[:3]] == ["cameras/+/snapshot", "/dev/sensors/1", None]
     assert [s.name for s in streams[2:]] == [
-        *("10.0.0.7", "10.0.0.7", "10.0.0.7-2", "stream", "video0", "alsa-hw-1-0", "yard")
+        *("10.0.0.7", "10.0.0.7", "10.0.0.7-2", "camera", "video0", "alsa-hw-1-0", "yard")
     ]
     assert streams[-1].source == f"file:{tmp_path}/clips/yard.mp4"
     assert "hunter2" not in repr(streams)
@@ -98,6 +98,7 @@ def test_stream_has_a_topic_or_a_source_and_a_source_gets_a_name_with_no_secret(
         ('{model = "m"}', "either a topic or a source"),
         ('{model = "m", topic = "a", source = "alsa:x"}', "either a topic or a source"),
         ('"rtmp://me:hunter2@host/a=m"', "expected rtsp://"),
+        ('"http://me:hunter2/@hunter2@camera/=m"', "write / as %2F"),
         ('"rtsp://host/a?password=hunter2&b"', "SOURCE=MODEL"),
         ('{model = "m", topic = "a", qos = 2}', "qos"),
         ('{model = "m", topic = "a", fps = 2}', "fps goes with a source"),

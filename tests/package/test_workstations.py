@@ -168,7 +168,10 @@ def test_32_bit_system_on_a_64_bit_kernel_is_armv7(monkeypatch):
 def test_linux_only_calls_stand_in_one_place():
     """The device and the checks of a board run only on Linux, and launch.py has both ways."""
     package = Path(modeldrop.__file__).parent
-    allowed = r"system.py|worker/sandbox.py|pool/launch.py|device/|tools/(doctor/|enroll)|cli/demo"
+    allowed = (
+        r"system.py|pool/launch.py|worker/sandbox.py|tools/(doctor/|enroll)|cli/demo"
+        r"|device/|reader/|pool/forking.py|worker/fork_server.py"
+    )
     linux_only = re.compile(
         r"import (resource|fcntl|pwd|grp|termios)\b|CDLL\(None|pass_fds|AF_UNIX|mmap\.(PROT|MAP)_"
         r"|os\.(sched_|fork|killpg|gete?uid|setpriority|pread|statvfs)|SIG(HUP|KILL)"

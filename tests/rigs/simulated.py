@@ -71,6 +71,9 @@ class _StandIn:
             raise Rejected(Code.SAMPLE_FAILED, "the stand-in was told to fail")
         return Reply(None, b"")
 
+    def kill(self):
+        pass
+
     async def stop(self):
         pass
 

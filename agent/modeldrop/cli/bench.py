@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _DEVICE_BUDGET_S: float = Config.model_fields["tuning_s"].default
 _PROFILE_S = 3.0
+_CHOICE = ("variant", "threads", "workers")
 
 
 class Objective(StrEnum):
@@ -83,7 +84,7 @@ def bench(
                 "cpus": machine.cpus,
                 "basis": "measured" if result.uncontended else "provisional",
                 "timings": [timing.model_dump() for timing in result.timings],
-                "choice": result.choice._asdict(),
+                "choice": {key: getattr(result.choice, key) for key in _CHOICE},
                 "dropped": result.dropped,
             }
         )

@@ -107,13 +107,11 @@ def _source(text: str, info: ValidationInfo) -> str:
 
 def _default_name(source: str) -> str:
     """A URL's host, since any other part may hold a password, or else the last part of a path."""
-    if _URL.match(source):
-        # An unescaped password may hold any character, so all before the last @ is left out.
-        address = source.partition("://")[2]
-        certain = "@" not in re.sub("^[^/?#]*", "", address)
-        text = re.split("[:/?#]", address.rpartition("@")[2])[0] if certain else ""
+    address = _address(source)
+    if address.kind in ("rtsp", "http"):
+        text = urlsplit(address.shown).hostname or ""
     else:
-        text = Path(_address(source).shown.removeprefix("file:")).stem
+        text = Path(address.shown.removeprefix("file:")).stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:60] or "stream"
 
 

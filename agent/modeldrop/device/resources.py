@@ -68,8 +68,7 @@ class ResourceBudget:
                 log.warning(
                     "%s is set to run on %s, which is not installed", model, settings.runtime
                 )
-        secrets = (config.password_file, config.cert_key_file or config.cert_file)
-        self.secrets = [str(path) for path in secrets if path]
+        self.secrets = config.secret_files()
         """Files that no worker may read."""
         self.activity, self.cores = Activity(), Cores(self.machine.cpus)
         self.forks = ForkServer()

@@ -11,6 +11,7 @@ import pytest
 from modeldrop.config.keys import generate_key
 from modeldrop.config.settings import Config
 from modeldrop.device.systemd.watchdog import Watchdog
+from rigs.hooks import as_workers_start
 from rigs.logins import logins
 
 # Every Python process of the daemon's runs this first. While the file exists, the step hangs.
@@ -21,11 +22,9 @@ def hang(name):
     while os.path.exists(os.path.join(os.path.dirname(__file__), name)):
         time.sleep(0.01)
 
-if "modeldrop.worker" in sys.orig_argv:
-    hang("load")
 usage = shutil.disk_usage
 shutil.disk_usage = lambda path: hang("disk") or usage(path)
-"""
+""" + as_workers_start('hang("load")')
 
 
 class Supervisor:

@@ -1,7 +1,5 @@
 """The rules of a rollout's waves, with no broker. docs/fleets.md states each of them."""
 
-import time
-
 import pytest
 
 from modeldrop import Device, Rejected
@@ -32,7 +30,7 @@ def claims(*deployments):
 
 def device(name="d", *, state="online", keys=("ours",), arch="aarch64", has=None, **more):
     """It serves the deployment `has`. `more` is that update's phase, and the model's health."""
-    made = Device(name, Status(state=state, keys=keys, cpu={"arch": arch}), last_seen=time.time())
+    made = Device(name, Status(state=state, keys=keys, cpu={"arch": arch}))
     phase, load = more.pop("phase", "active"), {"release": has and has.release} | more
     made.health = Health(time=None, interval_s=30, ready=True, models={"m": load})
     if has:
