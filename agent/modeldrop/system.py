@@ -18,6 +18,7 @@ from modeldrop.protocol.errors import Code, Rejected
 IS_LINUX = sys.platform == "linux"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_M_MMAP_THRESHOLD = -3
 _LINUX_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
@@ -71,6 +72,15 @@ def limit_data(pid: int, size_bytes: int) -> None:
             soft, hard = resource.prlimit(pid, resource.RLIMIT_DATA)
             if soft == resource.RLIM_INFINITY or size_bytes < soft:
                 resource.prlimit(pid, resource.RLIMIT_DATA, (size_bytes, hard))
+
+
+def unmap_freed_blocks() -> None:
+    """From now on, a large block is given back when it is freed, at the cost of page faults."""
+    if IS_LINUX:
+        import ctypes
+
+        with contextlib.suppress(AttributeError):  # only glibc has it, or needs it
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def die_with_parent() -> None:

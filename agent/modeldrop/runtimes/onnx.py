@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from modeldrop import system
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.runtimes.base import (
     DTYPES,
@@ -78,6 +79,7 @@ class ONNXModel:
         if outputs is None and self._options.enable_cpu_mem_arena:
             # The arena is faster, but grows by doubling and keeps what earlier shapes needed.
             self._options.enable_cpu_mem_arena = self._options.enable_mem_pattern = False
+            system.unmap_freed_blocks()
             self._session = None
             outputs = self._run(feed)
         if outputs is None:
