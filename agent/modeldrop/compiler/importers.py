@@ -87,6 +87,10 @@ _ONNX_TO_MNN = """
     Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze
     Upsample Where Xor raster_grad texture texture_mipmap
 """
+INLINED_FOR_TVM = ("Attention", "Celu", "LpNormalization", "RotaryEmbedding", "Swish")
+"""ONNX operators that are replaced by the standard's definition of them in simpler ones."""
+ADDED_TO_TVM = {"litert": ("TFLite_Detection_PostProcess",), "onnx": ("ConvInteger",)}
+"""Those that modeldrop imports itself."""
 IMPORTED = {
     "litert": {
         "tvm": _TFLITE_TO_TVM.split(),
@@ -102,7 +106,7 @@ NOT_IN_TVMS_RUNTIME = (
 )
 """The front end turns these into calls to functions that a device would not have."""
 
-_SIZED_BY_DATA = (
+SIZED_BY_DATA = (
     *("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
     *("NonZero", "Unique", "NonMaxSuppression", "Compress"),
 )
@@ -129,12 +133,13 @@ def compile_obstacles(
     runtime: str, operators: Iterable[str], description: Description | None
 ) -> dict[str, tuple[str, ...]]:
     used = sorted(operators)
-    sized = [f"operator {n} sizes its result by the data" for n in used if n in _SIZED_BY_DATA]
+    sized = [f"operator {n} sizes its result by the data" for n in used if n in SIZED_BY_DATA]
     absent = [f"operator {n} has no kernel" for n in used if n in NOT_IN_TVMS_RUNTIME]
+    added = {"tvm": (*ADDED_TO_TVM[runtime], *INLINED_FOR_TVM), "mnn": ()}
     return {
         to: (
             *interface_obstacles(description, to),
-            *(f"operator {name} cannot be imported" for name in used if name not in known),
+            *(f"operator {n} cannot be imported" for n in used if n not in (*known, *added[to])),
             *sized,
             *(absent if to == "tvm" else ()),
         )

@@ -27,11 +27,11 @@ class Table:
         return self._read(code, at) if at else 0
 
     def numbers(self, field: int, code: str) -> tuple[Any, ...]:
-        at, count = self._vector(field, struct.calcsize(code))
+        at, count = self.vector(field, struct.calcsize(code))
         return struct.unpack_from(f"<{count}{code}", self._data, at)
 
     def blob(self, field: int) -> bytes:
-        at, count = self._vector(field, 1)
+        at, count = self.vector(field, 1)
         return self._data[at : at + count]
 
     def text(self, field: int) -> str:
@@ -49,7 +49,7 @@ class Table:
         return Table(self._data, self._follow(at)) if at else None
 
     def tables(self, field: int) -> "list[Table]":
-        at, count = self._vector(field, 4)
+        at, count = self.vector(field, 4)
         return [Table(self._data, self._follow(at + 4 * index)) for index in range(count)]
 
     def _read(self, code: str, at: int) -> Any:
@@ -65,7 +65,8 @@ class Table:
         offset: int = self._read("H", vtable + slot) if slot < self._read("H", vtable) else 0
         return offset and self._at + offset
 
-    def _vector(self, field: int, item_bytes: int) -> tuple[int, int]:
+    def vector(self, field: int, item_bytes: int) -> tuple[int, int]:
+        """Where its items start, and their number."""
         at = self._field(field)
         if not at:
             return 0, 0

@@ -85,11 +85,13 @@ class Onnx:
         weights = self.weights(channels, depth // group, *taps)
         return self.op("Conv", x, weights, self.weights(channels), group=group, **attributes)
 
-    def save(self, *outputs):
+    def save(self, *outputs, opset=17):
         helper = self.onnx.helper
         results = [helper.make_tensor_value_info(name, 1, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8
+        )
         self.onnx.save(self.onnx.shape_inference.infer_shapes(model), self.path)
         return self.path
 

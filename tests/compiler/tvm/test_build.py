@@ -70,10 +70,8 @@ def refusal(build, model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "named"),
     [
-        ("ssd_mobilenet_v1_coco_uint8", "TFLite_Detection_PostProcess"),
         ("mnist_lstm_f32", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
         ("okay_nabu", "VAR_HANDLE"),
-        ("kws_hybrid_f32io", "CONV_2D"),
         ("dynamic_shapes", "STRIDED_SLICE"),
         ("multi_signatures", "several signatures"),
     ],

@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tflite.TensorType import TensorType
@@ -74,12 +74,12 @@ def read(path: Path, data: Bytes) -> Report:
     ]
     dynamic_range = [f"operator {name} has dynamic-range quantisation" for name in sorted(hybrid)]
     compiled = compile_obstacles("litert", operators, description)
+    compiled["mnn"] += tuple(dynamic_range)
     return Report(
         path,
         "litert",
         description,
-        {"litert": tuple(own)}
-        | {to: tuple(own) or (*causes, *dynamic_range) for to, causes in compiled.items()},
+        {"litert": tuple(own)} | {to: tuple(own) or causes for to, causes in compiled.items()},
         operators=dict(operators.most_common()),
         weight_bytes=sum(sizes[index] for index in weights if index),
         details={"schema_version": version, "subgraphs": len(graphs)},
@@ -94,6 +94,19 @@ def tensor_names(data: Bytes) -> tuple[dict[str, str], dict[str, str]]:
         {name: tensor.text(3) for name, tensor in inputs.items()},
         {name: tensor.text(3) for name, tensor in outputs.items()},
     )
+
+
+def write_with_shapes(path: Path, shapes: Mapping[str, Sequence[int]], out: Path) -> None:
+    """The sizes are changed in place, which keeps any archive of labels behind the model."""
+    data = path.read_bytes()
+    model, changed = Table.root(data), bytearray(data)
+    _, inputs, _ = next(_ports(model, model.tables(2)))
+    for name, shape in shapes.items():
+        for field in (0, 7):
+            at, count = inputs[name].vector(field, 4)
+            if count == len(shape):
+                struct.pack_into(f"<{count}i", changed, at, *shape)
+    out.write_bytes(changed)
 
 
 def _builtin(code: Table) -> int:

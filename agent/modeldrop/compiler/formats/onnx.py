@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -122,6 +122,21 @@ def join_weights(path: Path, joined: Path) -> None:
         joined.write_bytes(model.SerializeToString(deterministic=True))
     except (OSError, ValueError) as error:
         raise Rejected(Code.BAD_MODEL, f"cannot join {path} and its weights: {error}") from None
+
+
+def write_with_shapes(path: Path, shapes: Mapping[str, Sequence[int]], out: Path) -> None:
+    import onnx
+
+    model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    set_input_shapes(model, shapes)
+    out.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def set_input_shapes(model: Any, shapes: Mapping[str, Sequence[int]]) -> None:
+    for value in model.graph.input:
+        if value.name in shapes:
+            for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+                dim.dim_value = size
 
 
 def _weights(model: Any) -> list[Any]:

@@ -4,21 +4,18 @@ import numpy as np
 
 from modeldrop.compiler.tvm.refusal import refuse
 from modeldrop.protocol.errors import ModeldropError
-from modeldrop.runtimes import base
-from modeldrop.runtimes.base import DTYPES, Array, Signature, Source, TensorSpec
+from modeldrop.runtimes.base import DTYPES, Array, Model, Signature, TensorSpec
 
 
-def static_shape(spec: TensorSpec) -> list[int]:
+def static_shape(spec: TensorSpec) -> tuple[int, ...]:
     if -1 in spec.shape[1:]:
-        refuse(f"the input {spec.name}", "a size other than the batch is open; fix it on export")
-    return [abs(size) for size in spec.shape]
+        refuse(f"the input {spec.name}", f"it is {list(spec.shape)}: fix its size with --shape")
+    return tuple(abs(size) for size in spec.shape)
 
 
-def items_are_independent(source: Source, signature: Signature) -> bool:
+def items_are_independent(model: Model, signature: Signature) -> bool:
     """Whether the source answers a batch of two as it answers each of them alone."""
     batched = [spec.name for spec in signature.inputs if spec.shape[:1] == (-1,)]
-    if not batched:
-        return False
     random = np.random.default_rng(0)
 
     def noise(spec: TensorSpec) -> Array:
@@ -28,13 +25,12 @@ def items_are_independent(source: Source, signature: Signature) -> bool:
         return np.asarray(random.random(shape) * top).astype(DTYPES[spec.datatype])
 
     inputs = {spec.name: noise(spec) for spec in signature.inputs}
+
+    def answer(items: slice) -> list[Array]:
+        chosen = {name: x[items] if name in batched else x for name, x in inputs.items()}
+        return [y.astype(np.float64) for y in model.infer(chosen, signature.name).values()]
+
     try:
-        model = base.load(source, 1)
-
-        def answer(items: slice) -> list[Array]:
-            chosen = {name: x[items] if name in batched else x for name, x in inputs.items()}
-            return [y.astype(np.float64) for y in model.infer(chosen, signature.name).values()]
-
         answers = [answer(slice(0, 2)), answer(slice(0, 1)), answer(slice(1, 2))]
     except ModeldropError:
         return False

@@ -13,8 +13,8 @@ import tvm
 from tvm import relax
 
 from modeldrop.compiler.isolation import report_progress
-from modeldrop.compiler.tvm import from_tflite
-from modeldrop.compiler.tvm.batches import items_are_independent
+from modeldrop.compiler.tvm import from_tflite, prospects, routines
+from modeldrop.compiler.tvm.batches import items_are_independent, static_shape
 from modeldrop.compiler.tvm.fusion import fuse_windows
 from modeldrop.compiler.tvm.generic import called, fuse_rest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
@@ -24,6 +24,7 @@ from modeldrop.compiler.tvm.simplify import simplify
 from modeldrop.compiler.tvm.targets import Target
 from modeldrop.compiler.tvm.weights import Weights
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.runtimes import base
 from modeldrop.runtimes.base import Description, Signature, Source, TensorSpec, datatype_of
 from modeldrop.runtimes.tvm_library import MANIFEST_SYMBOL, Header, encode_manifest
 
@@ -50,25 +51,31 @@ class Kernel:
         return str(self.function.script())
 
 
-def build(model: Path, target: Target, out: Path) -> list[Kernel]:
+def build(model: Path, target: Target, out: Path, *, only_to_win: bool = False) -> list[Kernel]:
     """Write the library to `out`, and return its kernels in the order of their first use.
 
-    Raises Rejected(COMPILE_FAILED), with the operator at fault.
+    Raises Rejected(COMPILE_FAILED), with the operator at fault, and with `only_to_win` also for a
+    library that no device would choose.
     """
     linker = target.linker()
     report_progress("importing the model")
-    runtime, module, signature = _import(model)
+    module, signature, keeps_batch = _import(model)
+    if only_to_win and not keeps_batch:
+        refuse("a library that could race", "the batch's items depend on each other: give --shape")
     llvm, weights = llvm_target(target), Weights()
     with refusing("the model"):
         module["main"] = module["main"].without_attr("params")
         module = simplify(module)
         compiled = _as_compiled(signature, module["main"])
-        if not items_are_independent(Source(runtime, {"model": str(model)}), signature):
-            signature = compiled
+        # Devices let a variant race only if it describes itself as its source does.
+        signature = signature if keeps_batch else compiled
         report_progress("writing the kernels")
+        work = prospects.multiply_adds(module)
         module, tiled = fuse_windows(module, target, weights)
+        if only_to_win:
+            prospects.require_tiles(work, prospects.multiply_adds(module))
         with llvm:
-            module, others = fuse_rest(module, target)
+            module, others = fuse_rest(module, target, tiled)
         operators = tiled | others
         kernels = [
             Kernel(name, operators[name], module[name])
@@ -79,22 +86,33 @@ def build(model: Path, target: Target, out: Path) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as name:
         with refusing("the model"):
             executable, objects = lower(module, llvm, tiled, Path(name))
+        objects += routines.sources(operators)
         shutil.copyfile(_link(executable, objects, header, weights, linker, Path(name)), out)
     return kernels
 
 
-def _import(model: Path) -> tuple[str, Any, Signature]:
-    with refusing(model.name), model.open("rb") as file:
-        is_tflite = file.read(8)[4:] == b"TFL3"
-    if is_tflite:
-        return "litert", *from_tflite.read(model)
+def _import(model: Path) -> tuple[Any, Signature, bool]:
+    """With the source's signature, and whether one item at a time can serve all that it takes."""
+    with refusing(model.name):
+        with model.open("rb") as file:
+            runtime = "litert" if file.read(8)[4:] == b"TFL3" else "onnx"
+        source = base.load(Source(runtime, {"model": str(model)}), 1)
+    signature, *others = signatures = source.describe().signatures
+    if others:
+        refuse("a model with several signatures", ", ".join(each.name for each in signatures))
+    shapes = {spec.name: static_shape(spec) for spec in signature.inputs}
+    is_static = all(spec.shape == shapes[spec.name] for spec in signature.inputs)
+    keeps_batch = is_static or items_are_independent(source, signature)
+    del source
+    if runtime == "litert":
+        return from_tflite.read(model, shapes, signature), signature, keeps_batch
     try:
         from modeldrop.compiler.tvm import from_onnx
     except ImportError as error:
         raise Unavailable(
             Code.RUNTIME_MISSING, f"reading ONNX needs the onnx package ({error}): pip install onnx"
         ) from error
-    return "onnx", *from_onnx.read(model)
+    return from_onnx.read(model, shapes), signature, keeps_batch
 
 
 def _as_compiled(signature: Signature, main: Any) -> Signature:
@@ -134,8 +152,8 @@ def _link(
 
     def run_linker(library: str, objects: list[str], options: Sequence[str] = ()) -> None:
         # A model that needs no kernel comes as C, with options.
-        command = [linker, "-shared", "-fPIC", "-Wl,-S", *options, "-o", library, *objects]
-        command += [*ours, "-lm"]
+        command = [linker, "-shared", "-fPIC", "-O2", "-ffp-contract=off", "-Wl,-S", *options]
+        command += ["-o", library, *objects, *ours, "-lm"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise Rejected(Code.COMPILE_FAILED, f"{linker} failed: {done.stderr.strip()[-400:]}")

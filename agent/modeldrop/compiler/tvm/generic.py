@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Collection
 from typing import Any
 
 import tvm
@@ -14,9 +15,10 @@ _PARALLEL_ELEMENTS = 32 * 1024
 _ENOUGH_TASKS = 16
 
 
-def fuse_rest(module: Any, target: Target) -> tuple[Any, dict[str, tuple[str, ...]]]:
+def fuse_rest(
+    module: Any, target: Target, tiled: Collection[str]
+) -> tuple[Any, dict[str, tuple[str, ...]]]:
     """The new module, and the operators in each kernel that it gained."""
-    tiled = {var.name_hint for var in module.get_global_vars()}
     module = tvm.transform.Sequential(
         [
             relax.backend.DispatchSortScan(),

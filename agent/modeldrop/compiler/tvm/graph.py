@@ -74,6 +74,15 @@ def shape_of(value: Any) -> Shape | None:
     return ints(sizes) if all(isinstance(size, tvm.tirx.IntImm) for size in sizes) else None
 
 
+def require_sizes(value: Any) -> Any:
+    """For importers, which know the operator's name. Later steps would fail without one."""
+    types = value.ty.fields if isinstance(value.ty, relax.TupleType) else [value.ty]
+    tensors = (relax.Var("result", each) for each in types if isinstance(each, relax.TensorType))
+    if any(shape_of(tensor) is None for tensor in tensors):
+        raise ValueError("the size of its result is not known until the model runs")
+    return value
+
+
 def dtype_of(value: Any) -> str:
     return str(value.ty.dtype)
 

@@ -7,9 +7,12 @@ from itertools import chain
 from typing import Any
 
 import tflite
+from flatbuffers import flexbuffers
 from tvm import relax
 from tvm.relax.frontend.tflite.tflite_frontend import OperatorConverter
 
+from modeldrop.compiler.tvm import routines
+from modeldrop.compiler.tvm.graph import require_sizes
 from modeldrop.compiler.tvm.recast import leaky
 from modeldrop.compiler.tvm.refusal import refusing
 
@@ -28,7 +31,7 @@ _BLIND_TO_SCALE = {
         "PADV2",
     ),
     *("RESIZE_NEAREST_NEIGHBOR", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "SQUEEZE"),
-    *("STRIDED_SLICE", "TILE", "TRANSPOSE", "UNPACK"),
+    *("STRIDED_SLICE", "TILE", "TOPK_V2", "TRANSPOSE", "UNPACK"),
 }
 
 
@@ -43,7 +46,10 @@ def _options(op: Any, kind: Any) -> Any:
 class Converter(OperatorConverter):  # type: ignore[misc]
     """Names the operator that fails, and corrects those that the front end reads differently."""
 
-    _SUPPORTED_QUANTIZED_OPS = OperatorConverter._SUPPORTED_QUANTIZED_OPS | _BLIND_TO_SCALE
+    _SUPPORTED_QUANTIZED_OPS = OperatorConverter._SUPPORTED_QUANTIZED_OPS | {
+        "BATCH_MATMUL",
+        *_BLIND_TO_SCALE,
+    }
     convert_map: dict[str, Callable[..., Any]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -54,8 +60,10 @@ class Converter(OperatorConverter):  # type: ignore[misc]
             "AVERAGE_POOL_2D": self._average_pool,
             "BATCH_MATMUL": self._batch_matmul,
             "BATCH_TO_SPACE_ND": self._batch_to_space,
+            "DETECTION_POSTPROCESS": self._detect,
             "EXPAND_DIMS": self._expand_dims,
             "FULLY_CONNECTED": self._fully_connected,
+            "GATHER": self._gather,
             "GATHER_ND": self._gather_nd,
             "GELU": self._gelu,
             "PRELU": self._prelu,
@@ -63,6 +71,7 @@ class Converter(OperatorConverter):  # type: ignore[misc]
             "SOFTMAX": self._softmax,
             "SPACE_TO_BATCH_ND": self._space_to_batch,
             "SQUEEZE": self._squeeze,
+            "TOPK_V2": self._top_k,
             "TRANSPOSE_CONV": self._transpose_conv,
         }
         self.convert_map = {name: partial(self._convert, name, how) for name, how in mended.items()}
@@ -76,7 +85,41 @@ class Converter(OperatorConverter):  # type: ignore[misc]
     def _convert(self, name: str, convert: Callable[..., Any], op: Any) -> Any:
         with refusing(f"the operator {name}"):
             result = convert(op=op)
-            return None if result is None else self.bb.normalize(result)
+            return None if result is None else require_sizes(self.bb.normalize(result))
+
+    def _real(self, tensor: Any) -> Any:
+        value = self.get_tensor_expr(tensor)
+        return self.dequantize(value, tensor) if tensor.qnn_params else value
+
+    def _detect(self, op: Any) -> Any:
+        inputs = [self._real(tensor) for tensor in self.get_input_tensors(op)]
+        options = flexbuffers.Loads(op.CustomOptionsAsNumpy().tobytes())
+        return relax.Tuple(routines.detect(self.bb, inputs, options))
+
+    def _top_k(self, op: Any) -> Any:
+        (source, k), (_, result) = self.get_input_tensors(op), self.get_output_tensors(op)
+        if self.has_expr(k.tensor_idx) and not k.buffer.DataLength():
+            raise ValueError("the size of its result depends on the data")
+        value, count = self.get_tensor_expr(source), self.get_tensor_value(k).item()
+        values, places = routines.top_k(self.bb, value, count, -1, largest=True)
+        dtype = self.get_tensor_type_str(result.tensor.Type())
+        return relax.Tuple([values, relax.op.astype(places, dtype)])
+
+    def _gather(self, op: Any) -> Any:
+        """The front end overlooks `batch_dims`, and visits each value of the result in Python."""
+        source, indexes = self.get_input_tensors(op)
+        options = _options(op, tflite.GatherOptions)
+        shape, places = ([*map(int, self.get_tensor_shape(each))] for each in (source, indexes))
+        axis, shared = (options.Axis() % len(shape), options.BatchDims()) if options else (0, 0)
+        if indexes.buffer.DataLength():
+            stated = self.get_tensor_value(indexes)
+            if stated.min() < 0 or stated.max() >= shape[axis]:
+                raise ValueError("an index lies beyond its tensor")
+        if math.prod(places[:shared]) > 1:
+            raise ValueError("each item of a batch has indexes of its own")
+        chosen = relax.op.reshape(self.get_tensor_expr(indexes), places[shared:])
+        chosen = chosen if shared else self.get_tensor_expr(indexes)
+        return relax.op.take(self.get_tensor_expr(source), chosen, axis)
 
     def _average_pool(self, op: Any) -> Any:
         """The front end's integer division rounds down, where TFLite rounds to the nearest."""
@@ -152,11 +195,12 @@ class Converter(OperatorConverter):  # type: ignore[misc]
         operands = []
         for tensor, is_turned in zip(self.get_input_tensors(op), turned, strict=True):
             *outer, rows, columns = range(len(self.get_tensor_shape(tensor)))
-            value = self.get_tensor_expr(tensor)
+            value = self._real(tensor)
             operands.append(
                 relax.op.permute_dims(value, [*outer, columns, rows]) if is_turned else value
             )
-        return relax.op.matmul(*operands)
+        product, (result,) = relax.op.matmul(*operands), self.get_output_tensors(op)
+        return self.quantize(product, result) if result.qnn_params else product
 
     def _expand_dims(self, op: Any) -> Any:
         """Keras puts one before each Conv1D, and the front end fails on all of them."""
