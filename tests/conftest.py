@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,6 +31,17 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the fault tests at their full size")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Compiled variants stay out of the user's cache. Downloads still go there."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, folder in (("HF_HOME", "huggingface"), ("PIP_CACHE_DIR", "pip")):
+            patch.setenv(name, os.environ.get(name, str(usual / folder)))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modeldrop.cli import terminal
+from modeldrop.cli.release_options import Shape, shapes
 from modeldrop.protocol.runtimes import RUNTIMES
 from modeldrop.protocol.text import printable
 
@@ -77,6 +78,13 @@ def compile_(
     target: Annotated[
         str, typer.Option(help="For TVM: native, a board such as rpi4, or an LLVM CPU name.")
     ] = "native",
+    shape: Shape = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For TVM: take the picture's size from it.")
+    ] = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Compile it even if that was done before.")
+    ] = False,
     show_kernels: Annotated[
         bool, typer.Option("--show-kernels", help="List TVM's kernels and what is fused into each.")
     ] = False,
@@ -90,15 +98,27 @@ def compile_(
         raise typer.BadParameter("only TVM generates kernels", param_hint="--to")
     from modeldrop.compiler import inspection, sources
     from modeldrop.compiler.driver import compile_model
+    from modeldrop.compiler.shapes import fix, open_inputs
 
-    with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
-        source = inspection.inspect(sources.locate(model).file)
-        if source.external_files:
-            source.check()
-            if output.exists() and output.samefile(source.path):
-                raise typer.BadParameter("it would replace the model", param_hint="--output")
-        path = sources.in_one_file(source, Path(scratch)).path
-        compiled = compile_model(path, to.value, output, target=target)
+    sizes = shapes(shape)
+    with tempfile.TemporaryDirectory(prefix="modeldrop-") as name:
+        scratch, original = Path(name), inspection.inspect(sources.locate(model).file)
+        if original.external_files:
+            original.check()
+        source = fix(sources.in_one_file(original, scratch), sizes, scratch)
+        if to is Format.TVM and not sizes and open_inputs(source):
+            source = _at_recipe_size(model, recipe, scratch)
+        if source.path != original.path and output.exists() and output.samefile(original.path):
+            raise typer.BadParameter("it would replace the model", param_hint="--output")
+        compiled = compile_model(
+            source.path,
+            to.value,
+            output,
+            target=target,
+            progress=terminal.warn,
+            afresh=no_cache,
+            with_source=show_source,
+        )
     if as_json:
         kernels = [
             {"name": kernel.name, "operators": kernel.operators}
@@ -106,7 +126,8 @@ def compile_(
             for kernel in compiled.kernels
         ]
         checks = {"inputs_checked": compiled.inputs_checked, "unchecked": compiled.unchecked}
-        terminal.emit_json(compiled.report.as_json() | checks | {"kernels": kernels})
+        effort = {"seconds": compiled.seconds, "cached": compiled.cached}
+        terminal.emit_json(compiled.report.as_json() | checks | effort | {"kernels": kernels})
         return
     if show_source:
         for kernel in compiled.kernels:
@@ -118,11 +139,24 @@ def compile_(
     _summarise(compiled)
 
 
+def _at_recipe_size(model: Path, recipe: Path | None, scratch: Path) -> "Report":
+    from modeldrop.compiler.shapes import fix
+    from modeldrop.fleet.release.build import ReleaseInputs, read_inputs
+    from modeldrop.fleet.release.variants import described, recipe_shapes
+
+    (source,), draft = read_inputs(ReleaseInputs([model], recipe=recipe), scratch)
+    if sizes := recipe_shapes(source, draft.recipe):
+        origin = draft.origins.get("picture.width") or draft.origins.get("picture.height")
+        terminal.warn(f"size: {described(sizes)} (from {origin})")
+    return fix(source, sizes, scratch)
+
+
 def _summarise(compiled: "Compiled") -> None:
     report = compiled.report
     target = f" on {report.details['target']}" if "target" in report.details else ""
     size = _size(report.path.stat().st_size)
-    _line(f"Wrote {report.path} ({size}) for {RUNTIMES[report.runtime].title}{target}.")
+    cached = ", from the cache" if compiled.cached else ""
+    _line(f"Wrote {report.path} ({size}) for {RUNTIMES[report.runtime].title}{target}{cached}.")
     if compiled.unchecked:
         terminal.warn(f"Not checked against the source: {compiled.unchecked}.", "yellow")
     else:

@@ -10,6 +10,11 @@ from typer import BadParameter, Option
 from modeldrop.cli.options import Group
 from modeldrop.fleet.deploy.options import DEFAULT_GATES, DEFAULT_SHADOW
 
+Shape = Annotated[
+    list[str] | None,
+    Option(metavar="[NAME=]N,N...", help="Fix an input's open sizes, which TVM needs."),
+]
+
 
 class Until(StrEnum):
     SERVING = "serving"
@@ -38,14 +43,16 @@ class Preparation(Group):
         Path | None,
         Option(metavar="FILE", help="The weights of a TVM library that has none inside."),
     ] = None
+    shape: Shape = None
 
     def arguments(self) -> dict[str, Any]:
         arguments = vars(self) | {
             "mean": _numbers(self.mean, "--mean"),
             "std": _numbers(self.std, "--std"),
             "samples": [_sample(text) for text in self.sample or ()],
+            "shapes": shapes(self.shape),
         }
-        del arguments["sample"]
+        del arguments["sample"], arguments["shape"]
         return arguments
 
 
@@ -129,6 +136,18 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
     if any("=" not in text for text in texts or ()):
         raise BadParameter("expected KEY=VALUE", param_hint=option)
     return dict(text.split("=", 1) for text in texts or ())
+
+
+def shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
+    parts = [text.rpartition("=") for text in texts or ()]
+    try:
+        found = {name: tuple(map(int, sizes.split(","))) for name, _, sizes in parts}
+    except ValueError:
+        message = "expected sizes, such as images=1,3,320,320"
+        raise BadParameter(message, param_hint="--shape") from None
+    if len(found) < len(parts):
+        raise BadParameter("an input is given twice", param_hint="--shape")
+    return found
 
 
 def _numbers(text: str | None, option: str) -> list[float] | None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from modeldrop.compiler.isolation import report_progress
 from modeldrop.compiler.report import Report
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.runtimes import RUNTIMES
@@ -58,6 +59,7 @@ def _compare(source: Model, other_kernels: Model | None, variant: Model, report:
     random = np.random.default_rng(0)
     gaps: dict[str, list[_Gap]] = {spec.name: [] for spec in wanted.outputs}
     for trial in range(_TRIALS):
+        report_progress(f"comparing with the source on input {trial + 1} of {_TRIALS}")
         inputs = {spec.name: _made_up(spec, trial, random) for spec in offered.inputs}
         try:
             expected = _run(source, inputs)

@@ -20,12 +20,16 @@ class Kernel(NamedTuple):
     name: str
     operators: tuple[str, ...]
     source: str
+    """Empty unless it was asked for."""
 
 
-def to_tvm(model: Path, target: Target, out: Path) -> list[Kernel]:
+def to_tvm(
+    model: Path, target: Target, out: Path, with_source: bool, only_to_win: bool
+) -> list[Kernel]:
     from modeldrop.compiler.tvm.build import build
 
-    return [Kernel(k.name, tuple(k.operators), k.source) for k in build(model, target, out)]
+    kernels = build(model, target, out, only_to_win=only_to_win)
+    return [Kernel(k.name, tuple(k.operators), k.source if with_source else "") for k in kernels]
 
 
 def to_mnn(model: Path, report: Report, out: Path) -> list[Kernel]:

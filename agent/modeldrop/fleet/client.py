@@ -135,7 +135,7 @@ class Client:
 
         Each argument means what the option of that name does in `modeldrop push`. `options` are
         name, version, annotations, labels, label_offset, mean, std, recipe, samples, params,
-        optimize, allow_interface_change, probation, probation_jobs, max_latency_ms,
+        shapes, optimize, allow_interface_change, probation, probation_jobs, max_latency_ms,
         max_memory_mib, shadow, shadow_jobs, shadow_share, mirror, mirror_dir and spread. Once the
         release is published, a refusal or a timeout is a `DeploymentError` with the `outcome`.
         """

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Notice:
-    """`kind` is `note`, `upload`, `wave`, `device` or `fleet`; more may come. `text` is for people.
+    """`kind` is `note`, `compile`, `upload`, `wave`, `device` or `fleet`; more may come.
 
-    A `fleet` notice counts devices, and comes ahead of the `device` notices that it sums up.
+    `text` is for people. A `fleet` notice counts devices, and comes ahead of the `device` notices
+    that it sums up.
     """
 
     kind: str

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from modeldrop.compiler.driver import compile_model
 from modeldrop.compiler.profiling import Profile, profile
+from modeldrop.compiler.shapes import fix
 from modeldrop.fleet.progress import Notify
 from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack, read_inputs
+from modeldrop.fleet.release.variants import recipe_shapes
 from modeldrop.pool.allocation import Demand, Plan
 from modeldrop.pool.benchmark import Tuner
 from modeldrop.pool.machine import Machine
@@ -83,7 +85,8 @@ def profile_kernels(
         if library is None:
             library = Path(folder, "model.tvm")
             note(f"compiling {reports[0].path.name} for TVM")
-            compile_model(reports[0].path, "tvm", library)
+            source = fix(reports[0], recipe_shapes(reports[0], draft.recipe), Path(folder))
+            compile_model(source.path, "tvm", library, progress=note)
         files = {"model": library} | ({"params": inputs.params} if inputs.params else {})
         paths = {role: str(path.absolute()) for role, path in files.items()}
         return profile(Source("tvm", paths, draft.recipe), threads, seconds)

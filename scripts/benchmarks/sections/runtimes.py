@@ -53,7 +53,7 @@ def run(rig: Rig) -> None:
 def _variants(rig: Rig, specimen: Specimen, is_float: bool) -> dict[str, Path]:
     def compiled(to: str) -> Path:
         out = rig.folder / f"{specimen.name}.{to}"
-        command = [*MODELDROP, "compile", specimen.path, "--to", to, "-o", out]
+        command = [*MODELDROP, "compile", specimen.path, "--to", to, "-o", out, "--no-cache"]
         rig.finish(rig.start("compile", command))
         return out
 

@@ -32,6 +32,7 @@ class ReleaseOptions(TypedDict, total=False):
     recipe: StrPath | None
     samples: Sequence[StrPath | tuple[StrPath, str | None]]
     params: StrPath | None
+    shapes: Mapping[str, Sequence[int]] | None
     optimize: bool
     allow_interface_change: bool
     probation: float
@@ -80,6 +81,7 @@ def read_options(
         [(Path(path), label) for path, label in samples],
         optional_path(options.get("params")),
         options.get("optimize", False),
+        options.get("shapes") or {},
     )
     shadow = {
         "agreement": options.get("shadow"),

@@ -49,13 +49,20 @@ async def checked_release(
     reported = (d.status.platform() for d in ctx.view.addressed(ctx.target) if d.status)
     platforms = list({p.encode(): p for p in reported if p}.values())
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
-        built = await pack(inputs, ctx.model, platforms, Path(scratch), ctx.notify)
+        stays_open = _serves_open_sizes(ctx) and not deploy_options.allow_interface_change
+        built = await pack(inputs, ctx.model, platforms, Path(scratch), ctx.notify, stays_open)
         if built.interface and not deploy_options.allow_interface_change:
             check_interface(ctx, built.interface)
         sign(deployment_of(ctx, built, deploy_options), ctx.signer.private)
         check_chain(ctx, second_model(built.release.recipe))
         name_outdated_devices(ctx, built.release.recipe)
         yield built
+
+
+def _serves_open_sizes(ctx: DeployContext) -> bool:
+    reports = (device.models.get(ctx.model) for device in ctx.view.addressed(ctx.target))
+    inputs = (each for r in reports if r and r.serving for each in r.serving.inputs)
+    return any(isinstance(shape := each.get("shape"), list) and -1 in shape[1:] for each in inputs)
 
 
 def check_chain(ctx: DeployContext, second: str | None) -> None:

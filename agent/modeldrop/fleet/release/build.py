@@ -3,19 +3,21 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from modeldrop.compiler.inspection import Report, inspect
+from modeldrop.compiler.inspection import Report
+from modeldrop.compiler.shapes import Shapes, fix
 from modeldrop.compiler.sources import open_model
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.chunking import ChunkSet
 from modeldrop.fleet.release.derive import derive
 from modeldrop.fleet.release.draft import Draft
 from modeldrop.fleet.release.samples import Samples, make_samples
+from modeldrop.fleet.release.variants import with_variants
 from modeldrop.pool.machine import Machine
 from modeldrop.pool.process import DEFAULT_LIMITS
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
@@ -40,6 +42,7 @@ class ReleaseInputs:
     samples: Sequence[tuple[Path, str | None]] = ()
     params: Path | None = None
     optimize: bool = False
+    shapes: Shapes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,28 @@ class BuiltRelease:
 
 
 async def pack(
-    contents: ReleaseInputs, name: str, platforms: Sequence[Platform], scratch: Path, notify: Notify
+    contents: ReleaseInputs,
+    name: str,
+    platforms: Sequence[Platform],
+    scratch: Path,
+    notify: Notify,
+    stays_open: bool = False,
 ) -> BuiltRelease:
-    """`scratch` is an empty folder, which must last until the release is uploaded."""
+    """`scratch` is an empty folder, which must last until the release is uploaded.
+
+    With `stays_open`, clients may be sending other sizes than the recipe's.
+    """
     reports, prepared = await asyncio.to_thread(read_inputs, contents, scratch)
     for note in [*prepared.choices(), *prepared.notes]:
         notify(Notice("note", note))
-    built = (
-        await _optimize(reports[0].path, platforms, scratch, notify) if contents.optimize else []
+    reports, built = await asyncio.to_thread(
+        with_variants,
+        reports,
+        prepared.recipe,
+        platforms if contents.optimize else None,
+        scratch,
+        notify,
+        stays_open,
     )
 
     chunks, labels = ChunkSet(), scratch / "labels.json"
@@ -131,7 +148,7 @@ async def pack(
 def read_inputs(contents: ReleaseInputs, scratch: Path) -> tuple[list[Report], Draft]:
     """Each model as one file that can run, and the recipe and labels that they share."""
     opened = [open_model(model, scratch) for model in contents.models]
-    reports = [report for report, _ in opened]
+    reports = [fix(report, contents.shapes, scratch) for report, _ in opened]
     if contents.params and not any(RUNTIMES[r.runtime].separate_weights for r in reports):
         raise Rejected(Code.BAD_INPUT, "--params goes with a TVM library, and there is none")
     here = Machine.detect().platform
@@ -143,7 +160,8 @@ def read_inputs(contents: ReleaseInputs, scratch: Path) -> tuple[list[Report], D
         if not Variant(name=r.runtime, runtime=r.runtime, files={}, needs=r.needs).obstacle(here)
     )
     return reports, derive(
-        *opened[0],
+        reports[0],
+        opened[0][1],
         next(runnable, None),
         [path for path, _ in contents.samples],
         recipe=contents.recipe,
@@ -170,21 +188,6 @@ def _wants_scaling(loaded: ipc.Loaded, prepared: Draft) -> bool:
 
 def default_version(content: str) -> str:
     return content[:8]
-
-
-async def _optimize(
-    model: Path, platforms: Sequence[Platform], scratch: Path, notify: Notify
-) -> list[Report]:
-    from modeldrop.compiler.driver import optimize
-
-    if not platforms:
-        raise Rejected(
-            Code.NOT_FOUND, "--optimize builds for the target's devices, and none has reported yet"
-        )
-    paths = await asyncio.to_thread(
-        optimize, model, platforms, scratch, lambda text: notify(Notice("note", text))
-    )
-    return [inspect(path) for path in paths]
 
 
 def _variant(
