@@ -20,6 +20,7 @@ def linkers(monkeypatch):
     [
         ("x86_64", "", HASWELL, "x86-64-v3", 8),
         ("x86_64", "", HASWELL.replace("fma", ""), "x86-64-v2", 4),
+        ("x86_64", "", f"{HASWELL} avx_vnni", "x86-64-v3", 8),
         ("x86_64", "", "", "x86-64", 4),
         ("aarch64", "Cortex-A72", "fp asimd crc32", "cortex-a72", 4),
         ("aarch64", "0xd03 + 0xd08", "fp asimd crc32", "cortex-a72", 4),
@@ -32,6 +33,13 @@ def test_a_device_gets_a_target_that_it_can_run(linkers, arch, model, features, 
     assert (target.cpu, target.lanes) == (cpu, lanes)
     assert set(target.features) <= set(device.cpu_features)
     assert targets.resolve(target.name) == target
+
+
+def test_a_library_needs_the_8_bit_instructions_that_it_may_use(linkers):
+    plain, extended = map(targets.resolve, ("x86-64-v4", "x86-64-v4-vnni-vbmi"))
+    assert set(extended.features) - set(plain.features) == {"avx512_vnni", "avx512vbmi"}
+    for target in (plain, extended):
+        assert targets.for_platform(Platform(arch="x86_64", cpu_features=target.features)) == target
 
 
 def test_native_asks_for_nothing_that_this_cpu_lacks(linkers):

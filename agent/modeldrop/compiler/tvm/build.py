@@ -19,6 +19,7 @@ from modeldrop.compiler.tvm.fusion import fuse_windows
 from modeldrop.compiler.tvm.generic import called, fuse_rest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
 from modeldrop.compiler.tvm.lowering import llvm_target, lower
+from modeldrop.compiler.tvm.quantised import expose_padding
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.compiler.tvm.simplify import simplify
 from modeldrop.compiler.tvm.targets import Target
@@ -65,7 +66,7 @@ def build(model: Path, target: Target, out: Path, *, only_to_win: bool = False) 
     llvm, weights = llvm_target(target), Weights()
     with refusing("the model"):
         module["main"] = module["main"].without_attr("params")
-        module = simplify(module)
+        module = simplify(expose_padding(module))
         compiled = _as_compiled(signature, module["main"])
         # Devices let a variant race only if it describes itself as its source does.
         signature = signature if keeps_batch else compiled

@@ -1,14 +1,15 @@
-"""Join each window to the elementwise operators after it, and replace them all with one kernel."""
+"""Join each window to the elementwise operators after it, and replace them all with kernels."""
 
 from typing import Any
 
 from tvm import relax
 
-from modeldrop.compiler.tvm import elementwise, tiling, window
-from modeldrop.compiler.tvm.graph import Node, readers, rewrite, shape_of
-from modeldrop.compiler.tvm.tail import Tail
+from modeldrop.compiler.tvm import elementwise, tables, window
+from modeldrop.compiler.tvm.graph import Node, readers, rewrite, shape_of, tidy
+from modeldrop.compiler.tvm.layers import Layers
+from modeldrop.compiler.tvm.pieces import splits_as_slices
+from modeldrop.compiler.tvm.quantised import keep_in_bytes
 from modeldrop.compiler.tvm.targets import Target
-from modeldrop.compiler.tvm.tiles import generate
 from modeldrop.compiler.tvm.weights import Weights
 
 
@@ -16,41 +17,26 @@ def fuse_windows(
     module: Any, target: Target, weights: Weights
 ) -> tuple[Any, dict[str, tuple[str, ...]]]:
     """The new module, and the operators in each kernel that it gained. Adds to `weights`."""
-    builder = relax.BlockBuilder()
-    operators: dict[str, tuple[str, ...]] = {}
+    layers = Layers(target, weights)
 
     def fuse(nodes: list[Node]) -> list[Node]:
-        read_by = readers(nodes)
+        read_by, makers = readers(nodes), {node.var: node for node in nodes}
         claimed: set[Node] = set()
-        calls: dict[Node, Any] = {}
+        calls: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
-            found = window.match(node)
-            if found is None:
-                continue
-            chain = _chain(node, nodes[position + 1 :], read_by, claimed)
-            claimed.update(chain)
-            tail, plan = Tail(chain), tiling.plan(found, target)
-            arguments = [node.args[0], *tail.operands]
-            if found.weights is not None:
-                arguments.append(weights.add(tiling.pack(found.weights, plan)))
-            elif found.kind == "conv":
-                arguments.append(node.args[1])
-            names = tuple(each.op.removeprefix("nn.") for each in chain if each.op != "reshape")
-            if found.kind == "depthwise":
-                names = ("depthwise_conv2d", *names[1:])
-            function = generate(found, plan, tail, [*arguments, chain[-1].var])
-            kernel = builder.add_func(function, "_".join(("tiled", *names[:4])))
-            operators[kernel.name_hint] = names
-            # The kernel stands where the chain ended, so all that it reads exists by then.
-            calls[chain[-1]] = builder.normalize(
-                relax.call_tir(kernel, arguments, chain[-1].var.ty)
-            )
-        kept = (node for node in nodes if node in calls or node not in claimed)
-        return [Node(node.var, calls.get(node, node.value)) for node in kept]
+            if found := window.match(node):
+                chain = _chain(node, nodes[position + 1 :], read_by, claimed)
+                claimed.update(chain)
+                # The kernels stand where the chain ended, so all that they read exists by then.
+                calls[chain[-1]] = layers.write(found, chain, makers)
+            elif tables.is_lookup(node) and node not in claimed:
+                calls[node] = layers.write_lookup(node)
+        return [new for node in nodes for new in calls.get(node, [] if node in claimed else [node])]
 
+    module = keep_in_bytes(tidy(rewrite(module, splits_as_slices)), target)
     module = rewrite(module, fuse)
-    module.update(builder.get())
-    return module, operators
+    module.update(layers.builder.get())
+    return tidy(module), layers.operators
 
 
 def _chain(
@@ -58,14 +44,15 @@ def _chain(
 ) -> list[Node]:
     """The longest chain from `head` of which only the last value is needed elsewhere.
 
-    It may branch and join again, as x * sigmoid(x) does.
+    It may branch and join again, as x * sigmoid(x) does. It never ends in `dequantize`, since the
+    readers do that themselves, from a quarter of the memory.
     """
     chain, reached = [head], set(read_by[head.var])
     for node in later:
         if node in reached and node not in claimed and _continues(head, node, chain):
             chain.append(node)
             reached |= read_by[node.var]
-    while not all(
+    while chain[-1].op == "dequantize" or not all(
         isinstance(node.var, relax.DataflowVar) and read_by[node.var] <= set(chain)
         for node in chain[:-1]
     ):
@@ -79,6 +66,8 @@ def _continues(head: Node, node: Node, chain: list[Node]) -> bool:
     if node.op == "reshape":
         return shape is not None and shape[-1:] == first[-1:]
     inner = {each.var for each in chain}
+    if tables.is_lookup(node):
+        return node.args[0] not in inner
     return elementwise.is_fusable(node) and all(
         shape_of(arg) == shape for arg in elementwise.operands(node) if arg in inner
     )

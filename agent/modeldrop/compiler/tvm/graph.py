@@ -10,6 +10,7 @@ from tvm import relax
 from modeldrop.runtimes.base import Array
 
 Shape = tuple[int, ...]
+BYTES = ("int8", "uint8")
 
 
 @dataclass(eq=False)
@@ -47,6 +48,10 @@ def rewrite(module: Any, change: Callable[[list[Node]], list[Node]]) -> Any:
     body = relax.SeqExpr(blocks, main.body.body)
     module["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
     return module
+
+
+def tidy(module: Any) -> Any:
+    return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
 
 
 def emit(nodes: list[Node], call: Any) -> Any:

@@ -1,9 +1,29 @@
 """Shorthand for writing TIR statements."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tvm import tirx
+from tvm import s_tir, tirx
+
+from modeldrop.compiler.tvm.graph import dtype_of, shape_of
+
+_OPAQUE = 8  # TVM's mark for a function that its own fusion must leave alone.
+
+
+def function(tensors: Sequence[Any], body: Callable[..., Any]) -> Any:
+    """A kernel in its final form. `body` gets a flat buffer for each tensor."""
+    params, flat, statements = [], [], []
+    for nth, tensor in enumerate(tensors):
+        name = "output" if nth == len(tensors) - 1 else "input"
+        shape, dtype = shape_of(tensor) or (), dtype_of(tensor)
+        sizes = [tirx.const(size, "int64") for size in shape]
+        params.append(tirx.decl_buffer(sizes, dtype, f"{name}_tensor", layout=None))
+        flat.append(tirx.decl_buffer((math.prod(shape),), dtype, name, layout=None))
+        statements.append(tirx.DeclBuffer(flat[-1], data=params[-1].data))
+    root = s_tir.SBlock([], [], [], "root", sequence([*statements, body(*flat)]))
+    kernel = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root))
+    return kernel.with_attr({"tirx.noalias": True, "op_pattern": _OPAQUE, "s_tir": True})
 
 
 def index(value: Any) -> Any:
@@ -18,9 +38,22 @@ def like(value: Any, number: float) -> Any:
     )
 
 
+def lanes_of(value: Any) -> int:
+    return int(str(value.ty.dtype).partition("x")[2] or 1)
+
+
+def intrinsic(name: str, dtype: Any, *arguments: Any) -> Any:
+    return tirx.call_llvm_pure_intrin(str(dtype), f"llvm.{name}", *arguments)
+
+
 def cast(value: Any, scalar: str) -> Any:
     _, x, lanes = str(value.ty.dtype).partition("x")
     return value.astype(f"{scalar}{x}{lanes}")
+
+
+def same_bits(value: Any, scalar: str) -> Any:
+    _, x, lanes = str(value.ty.dtype).partition("x")
+    return tirx.reinterpret(f"{scalar}{x}{lanes}", value)
 
 
 def sequence(statements: Iterable[Any]) -> Any:
@@ -40,6 +73,19 @@ def loop(name: str, count: Any, body: Callable[[Any], Any], *, parallel: bool = 
     return tirx.For(var, index(0), index(count), kind, body(var))
 
 
+def span(size: int, lanes: int, body: Callable[[Any, int], Any], *, parallel: bool = False) -> Any:
+    """`body(start, lanes)` for each whole vector of `size` elements, and for parts of the last."""
+    count, start = size // lanes, size - size % lanes
+    statements = []
+    if count:
+        statements.append(loop("part", count, lambda n: body(n * lanes, lanes), parallel=parallel))
+    while start < size:
+        part = 1 << (size - start).bit_length() - 1
+        statements.append(body(start, part))
+        start += part
+    return sequence(statements)
+
+
 def bind(statements: list[Any], name: str, value: Any) -> Any:
     """Name `value`, by adding to `statements`, so that it is computed once."""
     if isinstance(value, int):
@@ -49,9 +95,10 @@ def bind(statements: list[Any], name: str, value: Any) -> Any:
     return var
 
 
-def local(statements: list[Any], name: str, size: int, lanes: int) -> Any:
+def local(statements: list[Any], name: str, size: int, lanes: int, scalar: str = "float32") -> Any:
     """Vectors on the stack. LLVM keeps them in registers if every index is a constant."""
-    buffer = tirx.decl_buffer((size,), f"float32x{lanes}", name, scope="local", layout=None)
+    dtype = f"{scalar}x{lanes}" if lanes > 1 else scalar
+    buffer = tirx.decl_buffer((size,), dtype, name, scope="local", layout=None)
     # Unmarked, anything over 1 KiB would come from the heap.
     statements.append(tirx.AllocBuffer(buffer, {"disable_lower_builtin": index(1)}))
     return buffer
@@ -75,9 +122,13 @@ def resize(vector: Any, lanes: int, wanted: int, each: int = 1) -> Any:
         return vector
     if lanes == 1:
         return spread(vector, wanted)
+    return pick(vector, [min(lane // each, lanes - 1) for lane in range(wanted)])
+
+
+def pick(vector: Any, lanes: Sequence[int]) -> Any:
     # A shuffle may not give more lanes than it takes.
-    copies = [vector] * -(-wanted // lanes)
-    return tirx.Shuffle(copies, [index(min(lane // each, lanes - 1)) for lane in range(wanted)])
+    copies = [vector] * -(-len(lanes) // lanes_of(vector))
+    return tirx.Shuffle(copies, [index(lane) for lane in lanes])
 
 
 def _span(start: Any, lanes: int) -> Any:

@@ -19,7 +19,9 @@ _PIPELINE = "modeldrop"
 
 
 def llvm_target(target: Target) -> Any:
-    return tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    options = {"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu}
+    extras = [f"+{name}" for name in target.extras]
+    return tvm.target.Target({**options, "mattr": extras} if extras else options)
 
 
 def lower(module: Any, llvm: Any, tiled: Collection[str], folder: Path) -> tuple[Any, list[str]]:

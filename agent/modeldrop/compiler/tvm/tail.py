@@ -5,18 +5,20 @@ from typing import Any
 
 from tvm import tirx
 
-from modeldrop.compiler.tvm import elementwise
+from modeldrop.compiler.tvm import elementwise, tables
 from modeldrop.compiler.tvm.graph import Node, Shape, constant_of, dtype_of, shape_of
-from modeldrop.compiler.tvm.loops import bind, load, sequence, spread, store
+from modeldrop.compiler.tvm.loops import bind, cast, like, load, sequence, spread, store
+from modeldrop.compiler.tvm.pieces import Makers, Piece, single
+from modeldrop.compiler.tvm.targets import Target
 
 
 class Tail:
-    def __init__(self, chain: list[Node]) -> None:
+    def __init__(self, chain: list[Node], makers: Makers, target: Target) -> None:
         self._head, *self._nodes = chain
+        self._target = target
         self._channels = (shape_of(self._head.var) or ())[-1]
         self._scalars: dict[Any, Any] = {}
-        self.operands: list[Any] = []
-        """The tensors that it reads besides the sums."""
+        self._pieces: dict[Any, Piece] = {}
         inner = {node.var for node in chain}
         read = (arg for node in self._nodes for arg in elementwise.operands(node))
         for operand in dict.fromkeys(arg for arg in read if arg not in inner):
@@ -24,7 +26,9 @@ class Tail:
             if constant is not None and constant.size == 1:
                 self._scalars[operand] = tirx.const(constant.item(), dtype_of(operand))
             else:
-                self.operands.append(operand)
+                self._pieces[operand] = single(operand, makers)
+        self.operands = [piece.tensor for piece in self._pieces.values()]
+        """The tensors that it reads besides the sums."""
 
     @property
     def is_short(self) -> bool:
@@ -32,27 +36,44 @@ class Tail:
         ops = [node.op for node in self._nodes if node.op != "reshape"]
         return len(ops) <= 4 and elementwise.ONE_INSTRUCTION.issuperset(ops)
 
+    @property
+    def widest(self) -> int:
+        """The most lanes to finish at once. Four vectors of sums make one of bytes."""
+        return 4 * self._target.lanes
+
     def finish(
         self, sums: Any, lanes: int, pixel: Any, channel: Any, buffers: list[Any], out: Any
     ) -> Any:
         """`buffers` hold the operands, flat. `pixel` counts along all axes but the last."""
         statements: list[Any] = []
         values = {operand: spread(scalar, lanes) for operand, scalar in self._scalars.items()}
-        stored = dict(zip(self.operands, buffers, strict=True))
+        stored = dict(zip(self._pieces, buffers, strict=True))
 
         def read(operand: Any, full: Shape) -> Any:
             if operand in values:
                 return values[operand]
-            shape = (1,) * len(full) + (shape_of(operand) or ())
-            start = _row(shape[-len(full) : -1], full[:-1], pixel)
+            piece, shape = self._pieces[operand], (1,) * len(full) + (shape_of(operand) or ())
+            start = _row(shape[-len(full) : -1], full[:-1], pixel) * piece.depth + piece.first
             if shape[-1] == 1:
-                return spread(load(stored[operand], start), lanes)
-            return load(stored[operand], start * shape[-1] + channel, lanes)
+                value = spread(load(stored[operand], start), lanes)
+            else:
+                value = load(stored[operand], start + channel, lanes)
+            if piece.scale is None:
+                return value
+            value = cast(value, "int32")
+            value = cast(value - like(value, piece.zero_point), "float32")
+            return value * like(value, piece.scale)
 
         value = values[self._head.var] = bind(statements, "sum", sums)
         for node in self._nodes:
-            operands = [read(arg, shape_of(node.var) or ()) for arg in elementwise.operands(node)]
-            result = elementwise.apply(node, operands)
+            full = shape_of(node.var) or ()
+            if tables.is_lookup(node):
+                table, x = node.args
+                result = tables.look_up(statements, stored[table], read(x, full), self._target)
+            else:
+                result = elementwise.apply(
+                    node, [read(a, full) for a in elementwise.operands(node)]
+                )
             value = values[node.var] = bind(statements, node.op.removeprefix("nn."), result)
         return sequence([*statements, store(out, pixel * self._channels + channel, value, lanes)])
 

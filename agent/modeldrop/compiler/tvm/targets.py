@@ -14,6 +14,12 @@ _V2 = ("cx16", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()}
+# No level has the instructions for 8-bit layers. These add them to one, by LLVM's names.
+_X86_EXTENDED = {
+    "x86-64-v4-vnni-vbmi": ("x86-64-v4", ("avx512vnni", "avx512vbmi")),
+    "x86-64-v4-vnni": ("x86-64-v4", ("avx512vnni",)),
+    "x86-64-v3-vnni": ("x86-64-v3", ("avxvnni",)),
+}
 _ARMV8 = ("asimd", "fp")
 _ARMV8_2 = (*_ARMV8, "asimddp", "asimdhp", "asimdrdm", "fphp")
 # Each with its part number in /proc/cpuinfo. Of a chip's two kinds of core, the big one is first.
@@ -75,6 +81,8 @@ class Target:
     """As LLVM names it."""
     features: tuple[str, ...]
     """What the code may use, as /proc/cpuinfo spells them."""
+    extras: tuple[str, ...] = ()
+    """Those of the features that `cpu` does not imply, as LLVM names them."""
 
     @property
     def triple(self) -> str:
@@ -118,8 +126,8 @@ def resolve(name: str) -> Target:
         target = _best(arch, features, "")
     elif cpu in _ARM_CORES:
         target = replace(_target("aarch64", cpu, _ARM_CORES[cpu][1]), name=name)
-    elif cpu in _X86_LEVELS:
-        target = _target("x86_64", cpu, _X86_LEVELS[cpu])
+    elif cpu in _X86_LEVELS or cpu in _X86_EXTENDED:
+        target = _x86(cpu)
     elif name == "aarch64":
         target = _best(name, _ARMV8, "")
     else:
@@ -136,14 +144,20 @@ def for_platform(platform: Platform) -> Target:
 def _best(arch: str, features: Collection[str], model: str) -> Target:
     # The features decide, not the model: a hypervisor may hide some of what the core has.
     if arch == "x86_64":
-        level = next(cpu for cpu, needed in _X86_LEVELS.items() if set(needed) <= set(features))
-        return _target(arch, level, _X86_LEVELS[level])
+        choices = map(_x86, (*_X86_EXTENDED, *_X86_LEVELS))
+        return next(target for target in choices if set(target.features) <= set(features))
     if arch == "aarch64":
         for cpu, (part, needed) in _ARM_CORES.items():
             if (part in model or cpu in model.lower()) and set(needed) <= set(features):
                 return _target(arch, cpu, needed)
         return Target(arch, arch, "generic", _ARMV8)
     raise Rejected(Code.COMPILE_FAILED, f"TVM runs on x86_64 and aarch64, not on {arch}")
+
+
+def _x86(name: str) -> Target:
+    level, extras = _X86_EXTENDED.get(name, (name, ()))
+    features = (*_X86_LEVELS[level], *(_CPUINFO_NAMES["x86_64"][extra] for extra in extras))
+    return Target(name, "x86_64", level, tuple(sorted(features)), extras)
 
 
 def _target(arch: str, cpu: str, features: Collection[str]) -> Target:

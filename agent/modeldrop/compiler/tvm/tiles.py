@@ -7,26 +7,29 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
-from modeldrop.compiler.tvm.graph import dtype_of, shape_of
 from modeldrop.compiler.tvm.loops import (
     bind,
+    cast,
+    function,
     index,
     load,
     local,
     loop,
+    pick,
     resize,
     sequence,
+    span,
     spread,
     store,
 )
+from modeldrop.compiler.tvm.pieces import Piece
 from modeldrop.compiler.tvm.tail import Tail
 from modeldrop.compiler.tvm.tiling import Run, Tiling
 from modeldrop.compiler.tvm.weights import declare
 from modeldrop.compiler.tvm.window import Window
 
-_OPAQUE = 8  # TVM's mark for a function that its own fusion must leave alone.
 _ENOUGH_TASKS = 16
 _MAX_UNROLLED_TAPS = 7
 
@@ -39,45 +42,41 @@ class _Kernel:
     window: Window
     tiling: Tiling
     tail: Tail
-    source: Any
+    sources: list[tuple[Piece, Any]]
     operands: list[Any]
     weights: Any
     out: Any
 
 
-def generate(window: Window, tiling: Tiling, tail: Tail, tensors: list[Any]) -> Any:
-    """`tensors` are the input, the tail's operands, any weights or their offset, and the output."""
-    second = "weights" if window.weights is None else "offset"
-    names = ["input", *["operand"] * len(tail.operands), second][: len(tensors) - 1]
-    params, flat, statements = [], [], []
-    for name, tensor in zip([*names, "output"], tensors, strict=True):
-        shape, dtype = shape_of(tensor) or (), dtype_of(tensor)
-        sizes = [tirx.const(size, "int64") for size in shape]
-        params.append(tirx.decl_buffer(sizes, dtype, f"{name}_tensor", layout=None))
-        flat.append(tirx.decl_buffer((math.prod(shape),), dtype, name, layout=None))
-        statements.append(tirx.DeclBuffer(flat[-1], data=params[-1].data))
-    operands = flat[1 : 1 + len(tail.operands)]
-    weights = flat[-2]
-    if window.weights is not None:
-        padded = sum(run.count * tiling.padded(run.size) for run in tiling.channels)
-        weights = declare(
-            statements, load(weights, 0), padded * math.prod(window.weights.shape[:3])
-        )
-    kernel = _Kernel(window, tiling, tail, flat[0], operands, weights, flat[-1])
+def generate(
+    window: Window, tiling: Tiling, pieces: list[Piece], tail: Tail, tensors: list[Any]
+) -> Any:
+    """`tensors` are the pieces', the tail's, any weights or their offset, and the output."""
     axes = {
         "row": (Run(0, 1, window.batch * window.rows.out),),
         "column": tiling.columns,
         "channel": tiling.channels,
     }
     order = ["channel", "row", "column"] if tiling.channels_first else list(axes)
-    body = _nest(
-        [(name, axes[name]) for name in order],
-        lambda places: _Tile(kernel, **places).write(),
-        tiling.parallel,
-    )
-    root = s_tir.SBlock([], [], [], "root", sequence([*statements, body]))
-    function = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root))
-    return function.with_attr({"tirx.noalias": True, "op_pattern": _OPAQUE, "s_tir": True})
+
+    def body(*buffers: Any) -> Any:
+        statements: list[Any] = []
+        weights = buffers[-2]
+        if window.weights is not None:
+            padded = sum(run.count * tiling.padded(run.size) for run in tiling.channels)
+            size = padded * math.prod(window.weights.shape[:3])
+            weights = declare(statements, load(weights, 0), size, window.weights.dtype.name)
+        sources = list(zip(pieces, buffers, strict=False))
+        operands = list(buffers[len(pieces) :][: len(tail.operands)])
+        kernel = _Kernel(window, tiling, tail, sources, operands, weights, buffers[-1])
+        nest = _nest(
+            [(name, axes[name]) for name in order],
+            lambda places: _Tile(kernel, **places).write(),
+            tiling.parallel,
+        )
+        return sequence([*statements, nest])
+
+    return function(tensors, body)
 
 
 def _nest(
@@ -117,6 +116,7 @@ class _Tile:
 
     def __init__(self, kernel: _Kernel, row: Place, column: Place, channel: Place) -> None:
         self._kernel, self._window = kernel, kernel.window
+        self._arithmetic = kernel.tiling.arithmetic
         self._statements: list[Any] = []
         self._run, self._block = column[0], channel[0]
         self._row = bind(self._statements, "out_row", row[1])
@@ -127,14 +127,18 @@ class _Tile:
         """From one input channel's weights to the next one's."""
         if self._window.weights is not None:
             self._step_size = kernel.tiling.padded(self._block.size)
+        self._lanes = [lanes for _, _, lanes in self._vectors]
+        """Of each vector of sums. One more than the channels need is for the weights' offset."""
+        self._lanes += self._lanes[:1] * self._arithmetic.sums_inputs
         self._sums = [
-            local(self._statements, "sums", self._run.size, lanes) for _, _, lanes in self._vectors
+            local(self._statements, "sums", self._run.size, lanes, self._arithmetic.sums)
+            for lanes in self._lanes
         ]
 
     def write(self) -> Any:
         window, rows, statements = self._window, self._window.rows, self._statements
-        empty = tirx.const(-math.inf if window.kind == "max" else 0, "float32")
-        for sums, (_, _, lanes) in zip(self._sums, self._vectors, strict=True):
+        empty = tirx.const(-math.inf if window.kind == "max" else 0, self._arithmetic.sums)
+        for sums, lanes in zip(self._sums, self._lanes, strict=True):
             statements += [store(sums, x, spread(empty, lanes)) for x in range(self._run.size)]
         top = index(rows.source(self._row % rows.out, 0))
         first, count = 0, rows.taps
@@ -161,25 +165,33 @@ class _Tile:
 
     def _add_row(self, top: Any, row_tap: Any) -> Any:
         window, columns = self._window, self._window.columns
-        pixel = (top + row_tap * window.rows.dilation) * columns.size
-        tap_size = window.steps * self._step_size
         statements: list[Any] = []
-        source = (pixel + columns.source(self._column, 0)) * window.depth
-        if window.groups > 1:
-            source += self._channel // (window.channels // window.groups) * window.steps
-        source = bind(statements, "at", source)
+        pixel = (top + row_tap * window.rows.dilation) * columns.size
+        pixel = bind(statements, "at", pixel + columns.source(self._column, 0))
+        tap_size = window.steps * self._step_size
         weights = self._block_weights() + row_tap * columns.taps * tap_size
         weights = bind(statements, "weights_at", weights)
+        group = 0
+        if window.groups > 1:
+            group = self._channel // (window.channels // window.groups) * window.steps
 
         def add(taps: list[int], shift: Any) -> Any:
-            at = source + shift * columns.dilation * window.depth
-            step = self._mix if window.kind == "conv" else self._combine
-            return loop("depth", window.steps, partial(step, taps, at, weights + shift * tap_size))
+            loops, weights_at = [], weights + shift * tap_size
+            for piece, source in self._kernel.sources:
+                at = (pixel + shift * columns.dilation) * piece.depth + piece.first + group
+                if window.kind != "conv":
+                    return self._combine(taps, piece, source, at, weights_at)
+                step = partial(self._mix, taps, piece, source, at, weights_at)
+                steps = piece.size // window.groups
+                loops.append(loop("depth", steps // self._arithmetic.reads, step))
+                weights_at += steps * self._step_size
+            return sequence(loops)
 
         # Neighbouring taps read mostly the same inputs, so take them together if registers allow.
         held = (self._run.size + columns.taps) * len(self._vectors) + 2
         if columns.taps <= _MAX_UNROLLED_TAPS and (
-            window.kind != "conv" or held <= self._kernel.tiling.registers
+            window.kind != "conv"
+            or (held <= self._arithmetic.registers and self._arithmetic.sums == "float32")
         ):
             return sequence([*statements, add(list(range(columns.taps)), 0)])
         for reached, alike in groupby(range(columns.taps), self._reached):
@@ -198,80 +210,103 @@ class _Tile:
         return sorted(uses.items())
 
     def _weights(self, statements: list[Any], taps: list[int], at: Any, vector: int) -> Any:
-        offset, used, lanes = self._vectors[vector]
+        group = self._arithmetic.group
+        if vector == len(self._vectors):
+            offset = tirx.const(-self._arithmetic.offset, "int8")
+            return dict.fromkeys(taps, spread(offset, self._lanes[vector] * group))
+        first, used, lanes = self._vectors[vector]
         stored = used if self._window.weights is None else lanes
-        starts = {tap: at + (tap * self._window.steps * self._step_size + offset) for tap in taps}
-        return {
-            tap: bind(
-                statements, "w", resize(load(self._kernel.weights, start, stored), stored, lanes)
-            )
-            for tap, start in starts.items()
-        }
 
-    def _mix(self, taps: list[int], source: Any, weights_at: Any, depth: Any) -> Any:
-        """Accumulate one input channel into every output channel."""
+        def fetch(tap: int) -> Any:
+            start = at + (tap * self._window.steps * self._step_size + first * group)
+            value = resize(load(self._kernel.weights, start, stored * group), stored, lanes)
+            return bind(statements, "w", self._arithmetic.weight(value))
+
+        return {tap: fetch(tap) for tap in taps}
+
+    def _mix(
+        self, taps: list[int], piece: Piece, source: Any, at: Any, weights_at: Any, step: Any
+    ) -> Any:
+        """Accumulate the input channels of one load into every output channel."""
         statements: list[Any] = []
-        weights_at += depth * self._step_size
-        weights = [self._weights(statements, taps, weights_at, v) for v in range(len(self._sums))]
-        for column, pairs in self._uses(taps):
-            at = source + depth + column * self._window.depth
-            value = bind(statements, "x", load(self._kernel.source, at))
-            for sums, weight, (_, _, lanes) in zip(self._sums, weights, self._vectors, strict=True):
-                wide = spread(value, lanes)
-                statements += [
-                    store(sums, x, wide * weight[tap] + load(sums, x)) for x, tap in pairs
-                ]
+        how, depth = self._arithmetic, step * self._arithmetic.reads
+        loaded: dict[int, Any] = {}
+        for nth in range(how.reads // how.group):
+            start = weights_at + (depth + nth * how.group) * self._step_size
+            weights = [self._weights(statements, taps, start, v) for v in range(len(self._sums))]
+            for column, pairs in self._uses(taps):
+                if not nth:
+                    inputs = load(source, at + depth + column * piece.depth, how.reads)
+                    loaded[column] = bind(statements, "x", inputs)
+                for sums, weight, lanes in zip(self._sums, weights, self._lanes, strict=True):
+                    wide = how.broadcast(loaded[column], nth, lanes)
+                    statements += [
+                        store(sums, x, how.multiply_add(load(sums, x), wide, weight[tap]))
+                        for x, tap in pairs
+                    ]
         return sequence(statements)
 
-    def _combine(self, taps: list[int], source: Any, weights_at: Any, _: Any) -> Any:
+    def _combine(self, taps: list[int], piece: Piece, source: Any, at: Any, weights_at: Any) -> Any:
         """Accumulate each channel into the same output channel, as depthwise and pooling do."""
         statements: list[Any] = []
-        kind, depth = self._window.kind, self._window.depth
-        copies = self._window.channels // depth
+        how, kind = self._arithmetic, self._window.kind
+        copies = self._window.channels // self._window.depth
         for vector, (offset, used, lanes) in enumerate(self._vectors):
             sums = self._sums[vector]
             if kind == "depthwise":
                 weight = self._weights(statements, taps, weights_at, vector)
             for column, pairs in self._uses(taps):
-                at = source + self._channel // copies + (column * depth + offset // copies)
-                inputs = load(self._kernel.source, at, used // copies)
-                value = bind(statements, "x", resize(inputs, used // copies, lanes, copies))
+                start = at + self._channel // copies + (column * piece.depth + offset // copies)
+                inputs = resize(load(source, start, used // copies), used // copies, lanes, copies)
+                value = bind(statements, "x", how.widen(inputs, piece.zero_point))
                 for x, tap in pairs:
-                    term = value * weight[tap] if kind == "depthwise" else value
-                    join = tirx.Max if kind == "max" else tirx.Add
-                    statements.append(store(sums, x, join(term, load(sums, x))))
+                    if kind == "depthwise":
+                        total = how.multiply_add(load(sums, x), value, weight[tap])
+                    else:
+                        total = (tirx.Max if kind == "max" else tirx.Add)(value, load(sums, x))
+                    statements.append(store(sums, x, total))
         return sequence(statements)
+
+    def _total(self, vector: int, x: int, row_taps: Any) -> Any:
+        value, columns, lanes = load(self._sums[vector], x), self._window.columns, self._lanes
+        if self._arithmetic.sums_inputs:
+            excess = load(self._sums[-1], x)
+            value -= excess if lanes[vector] == lanes[-1] else pick(excess, range(lanes[vector]))
+        if self._window.kind != "mean":
+            return cast(value, "float32")
+        taps = sum(columns.inside(self._run.start + x, tap) for tap in range(columns.taps))
+        return value / spread(index(row_taps * taps).astype("float32"), lanes[vector])
 
     def _finish(self, row_taps: Any) -> Any:
-        kernel, columns = self._kernel, self._window.columns
+        kernel, width = self._kernel, self._run.size
         statements: list[Any] = []
-        pixel = bind(statements, "pixel", self._row * columns.out + self._column)
+        pixel = bind(statements, "pixel", self._row * self._window.columns.out + self._column)
 
-        def total(vector: int, x: int) -> Any:
-            value = load(self._sums[vector], x)
-            if self._window.kind != "mean":
-                return value
-            taps = sum(columns.inside(self._run.start + x, tap) for tap in range(columns.taps))
-            return value / spread(
-                index(row_taps * taps).astype("float32"), self._vectors[vector][2]
-            )
-
-        def put(vector: int, x: Any, value: Any) -> Any:
-            offset, used, lanes = self._vectors[vector]
+        def put(x: Any, offset: Any, lanes: int, value: Any) -> Any:
             channel = self._channel + offset
-            narrow = resize(value, lanes, used)
-            return kernel.tail.finish(narrow, used, pixel + x, channel, kernel.operands, kernel.out)
+            return kernel.tail.finish(value, lanes, pixel + x, channel, kernel.operands, kernel.out)
 
-        def put_staged(vector: int, staged: Any, x: Any) -> Any:
-            return put(vector, x, load(staged, x))
+        if kernel.tail.is_short:
+            for vector, (offset, used, lanes) in enumerate(self._vectors):
+                totals = (
+                    resize(self._total(vector, x, row_taps), lanes, used) for x in range(width)
+                )
+                statements += [put(x, offset, used, total) for x, total in enumerate(totals)]
+            return sequence(statements)
 
-        width = self._run.size
-        for vector, (_, _, lanes) in enumerate(self._vectors):
-            if kernel.tail.is_short:
-                statements += [put(vector, x, total(vector, x)) for x in range(width)]
-            else:
-                # A loop cannot index registers, so the sums pass through the stack.
-                staged = local(statements, "staged", width, lanes)
-                statements += [store(staged, x, total(vector, x)) for x in range(width)]
-                statements.append(loop("x", width, partial(put_staged, vector, staged)))
-        return sequence(statements)
+        # A loop cannot index registers, so the sums pass through the stack.
+        padded = kernel.tiling.padded(self._block.size)
+        staged = local(statements, "staged", width * padded, 1)
+        statements += [
+            store(staged, x * padded + offset, self._total(vector, x, row_taps), lanes)
+            for vector, (offset, _, lanes) in enumerate(self._vectors)
+            for x in range(width)
+        ]
+
+        def put_staged(x: Any, offset: Any, lanes: int) -> Any:
+            return put(x, offset, lanes, load(staged, x * padded + offset, lanes))
+
+        def put_column(x: Any) -> Any:
+            return span(self._block.size, kernel.tail.widest, partial(put_staged, x))
+
+        return sequence([*statements, loop("x", width, put_column)])

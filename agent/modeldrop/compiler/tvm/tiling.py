@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from modeldrop.compiler.tvm.targets import Target
+from modeldrop.compiler.tvm.arithmetic import Arithmetic
 from modeldrop.compiler.tvm.window import Axis, Window
 from modeldrop.runtimes.base import Array
 
@@ -35,81 +35,82 @@ class Run:
 class Tiling:
     columns: tuple[Run, ...]
     channels: tuple[Run, ...]
-    lanes: int
-    registers: int
+    arithmetic: Arithmetic
     channels_first: bool
     """Whether to finish a block of channels before the next, so that its weights stay in cache."""
     parallel: bool
 
     def vectors(self, channels: int) -> list[tuple[int, int, int]]:
         """A block's vectors, each as (first channel, channels, lanes)."""
-        used = [(at, min(self.lanes, channels - at)) for at in range(0, channels, self.lanes)]
+        most = self.arithmetic.lanes
+        used = [(at, min(most, channels - at)) for at in range(0, channels, most)]
         return [(at, count, max(4, 1 << (count - 1).bit_length())) for at, count in used]
 
     def padded(self, channels: int) -> int:
         return sum(lanes for _, _, lanes in self.vectors(channels))
 
 
-def plan(window: Window, target: Target) -> Tiling:
+def plan(window: Window, arithmetic: Arithmetic) -> Tiling:
     shapes = [
         (width, block)
-        for block in _block_sizes(window, target)
-        for height in [-(-block // target.lanes)]
+        for block in _block_sizes(window, arithmetic.lanes)
+        for height in [-(-block // arithmetic.lanes)]
         for width in range(1, min(window.columns.out, _MAX_COLUMNS) + 1)
-        if width * height + _operand_registers(window, width, height) <= target.registers
+        if _needed_registers(window, arithmetic, width, height) <= arithmetic.registers
     ]
-    width, block = min(shapes, key=lambda shape: _cycles(window, target, *shape))
+    width, block = min(shapes, key=lambda shape: _cycles(window, arithmetic, *shape))
     weight_bytes = 0 if window.weights is None else window.weights.nbytes
-    input_bytes = 4 * window.batch * window.rows.size * window.columns.size * window.depth
+    inputs = window.batch * window.rows.size * window.columns.size * window.depth
+    input_bytes = inputs * np.dtype(arithmetic.inputs).itemsize
     return Tiling(
         _column_runs(window.columns, width),
         _runs(window.channels, block),
-        target.lanes,
-        target.registers,
+        arithmetic,
         channels_first=weight_bytes > min(max(input_bytes, _L1_BYTES), _L2_BYTES),
-        parallel=window.work >= _PARALLEL_WORK * target.lanes,
+        parallel=window.work >= _PARALLEL_WORK * arithmetic.lanes * arithmetic.group,
     )
 
 
 def pack(weights: Array, tiling: Tiling) -> Array:
     """Lay the weights out in the order in which tiles read them, padded to whole vectors."""
     blocks = []
+    grouped = weights.reshape(-1, tiling.arithmetic.group, weights.shape[-1]).transpose(0, 2, 1)
     for run in tiling.channels:
-        padding = [(0, 0)] * 3 + [(0, tiling.padded(run.size) - run.size)]
+        padding = [(0, 0), (0, tiling.padded(run.size) - run.size), (0, 0)]
         for start in range(run.start, run.start + run.size * run.count, run.size):
-            blocks.append(np.pad(weights[..., start : start + run.size], padding).ravel())
-    return np.concatenate(blocks).astype(np.float32)
+            blocks.append(np.pad(grouped[:, start : start + run.size], padding).ravel())
+    return np.concatenate(blocks)
 
 
-def _block_sizes(window: Window, target: Target) -> list[int]:
+def _block_sizes(window: Window, lanes: int) -> list[int]:
     """How many channels a tile may have. All of them must read the same group of inputs."""
-    most = _SUMS_IN_FLIGHT * target.lanes
+    most = _SUMS_IN_FLIGHT * lanes
     if window.groups == 1:
-        return list(
-            range(target.lanes, min(window.channels + target.lanes - 1, most) + 1, target.lanes)
-        )
+        return list(range(lanes, min(window.channels + lanes - 1, most) + 1, lanes))
     group = window.channels // window.groups
     return [size for size in range(1, min(group, most) + 1) if group % size == 0]
 
 
-def _operand_registers(window: Window, width: int, height: int) -> int:
+def _needed_registers(window: Window, arithmetic: Arithmetic, width: int, height: int) -> int:
     if window.kind == "conv":
-        return 2 if width == 1 else height + 1
-    return min(window.columns.taps, 7) + 1
+        return arithmetic.needed_registers(width, height)
+    return width * height + min(window.columns.taps, 7) + 1
 
 
-def _cycles(window: Window, target: Target, width: int, channels: int) -> float:
+def _cycles(window: Window, arithmetic: Arithmetic, width: int, channels: int) -> float:
     """For one row of outputs, on a core that does two loads and two multiply-adds a cycle."""
     taps = window.columns.taps
-    steps = window.rows.taps * taps * window.steps
+    steps = window.rows.taps * taps * window.steps // arithmetic.group
+    vector_bytes = arithmetic.lanes * arithmetic.group * np.dtype(arithmetic.weights).itemsize
     total = 0.0
     for block in _runs(window.channels, channels):
-        height = -(-block.size // target.lanes)
-        in_l1 = steps * height * target.lanes * 4 <= _L1_BYTES
+        height = -(-block.size // arithmetic.lanes)
+        in_l1 = steps * height * vector_bytes <= _L1_BYTES
         for tile in _runs(window.columns.out, width):
-            sums = tile.size * height
+            sums = tile.size * (height + arithmetic.sums_inputs)
             if window.kind == "conv":
-                loads = tile.size + height * (1.0 if in_l1 else 4.0)
+                loads = tile.size * arithmetic.group / arithmetic.reads
+                loads += height * (1.0 if in_l1 else 4.0)
             else:
                 loads = height * (1 + (tile.size * window.columns.stride + taps - 1) / taps)
             # Loads also take issue slots from the arithmetic, and each tile has a fixed cost.

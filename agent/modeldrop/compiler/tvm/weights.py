@@ -34,7 +34,7 @@ class Weights:
 
     def add(self, packed: Array) -> Any:
         """Their offset. A kernel takes it as an argument, so layers of one shape share code."""
-        data = packed.astype("<f4").tobytes()
+        data = packed.astype(packed.dtype.newbyteorder("<")).tobytes()
         data += bytes(-len(data) % _ALIGNMENT_BYTES)
         if data not in self._offsets:
             self._offsets[data] = self._size
@@ -49,9 +49,9 @@ class Weights:
         return "weights.c"
 
 
-def declare(statements: list[Any], offset: Any, size: int) -> Any:
+def declare(statements: list[Any], offset: Any, size: int, dtype: str) -> Any:
     """The buffer of `size` weights at `offset`, declared by adding to `statements`."""
-    buffer = tirx.decl_buffer((size,), "float32", "weights", layout=None)
+    buffer = tirx.decl_buffer((size,), dtype, "weights", layout=None)
     address = tirx.Var("weights_address", buffer.data.ty)
     statements.append(tirx.Bind(address, tirx.call_extern(address.ty, _LOOKUP, offset)))
     statements.append(tirx.DeclBuffer(buffer, data=address))
