@@ -67,10 +67,12 @@ class Board:
         promised = int(self.pi.serving("m"))
         if power_was_cut:
             self.disk.power_on()
+        # Between a cut and its kill, a daemon can read nothing, and may log that as damage.
+        logged = len(self.pi.log())
         self.pi.start(ready=False)
         answer = self.pi.ask("m")
         version = int(answer.get("model_version", -1))
-        if version < promised or "is damaged" in self.pi.log():
+        if version < promised or "is damaged" in self.pi.log()[logged:]:
             raise Lost(f"it had reported version {promised}, and now says {answer}")
         assert answer["outputs"][0]["data"] == [version * x for x in (1, 2, 3, 4)]
         self.came_back["new" if version == self.version else "old"] += 1
