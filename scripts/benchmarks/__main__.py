@@ -28,6 +28,7 @@ SECTIONS = {
     "idle": "the CPU that an idle device takes",
     "scaling": "ten times the job size, and ten times the models",
     "runtimes": "TVM, MNN and the race between them",
+    "real-models": "TVM against the fastest of five runtimes, on the models that users bring",
     "soak": "growth of memory over many jobs and swaps",
 }
 _LAST_LINES = 10
@@ -48,15 +49,19 @@ def _parse() -> tuple[list[str], Options]:
     )
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="default: all")
-    add("--model", action="append", default=[], help="only this model of the corpus; repeatable")
+    add("--model", action="append", default=[], help="only this model; repeatable")
     corpus = SCRIPTS.parents[1] / "shared" / "corpus"
     add("--corpus", type=Path, default=corpus, metavar="DIR", help="default: ../shared/corpus")
+    kept = "keeps the ONNX exports of real-models (default: .speed-set)"
+    add("--speed-set", type=Path, default=SCRIPTS.parent / ".speed-set", metavar="DIR", help=kept)
     add("--rounds", type=_count, default=5, metavar="N", help="for each figure (default: 5)")
     add("--jobs", type=_count, default=1_000_000, metavar="N", help="the soak's (default: 1000000)")
     given = parser.parse_args()
     if unknown := [name for name in given.sections if name not in SECTIONS]:
         parser.error(f"no section {unknown[0]}: choose from {', '.join(SECTIONS)}")
-    options = Options(given.corpus.resolve(), given.model, given.rounds, given.jobs)
+    options = Options(
+        given.corpus.resolve(), given.model, given.rounds, given.jobs, given.speed_set.resolve()
+    )
     return given.sections or list(SECTIONS), options
 
 

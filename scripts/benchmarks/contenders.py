@@ -65,6 +65,12 @@ def variant(rig: Rig, specimen: Specimen, runtime: str, path: Path, threads: int
     return Probe(_start(rig, sys.executable, "variant", *arguments))
 
 
+def peer(rig: Rig, runtime: str, path: Path, threads: int, tensor: Path, answer: Path) -> Probe:
+    """It reads the .npy file `tensor`, and has written the .npz file `answer`."""
+    python = python_for("peers") if runtime in ("openvino", "ncnn") else sys.executable
+    return Probe(_start(rig, python, "peer", runtime, path, threads, tensor, answer))
+
+
 def echo(rig: Rig, specimen: Specimen) -> Script:
     return _script(rig, sys.executable, "echo", specimen.input, len(specimen.output))
 

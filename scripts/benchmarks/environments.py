@@ -17,12 +17,14 @@ _COMMANDS = {
     "mlserver": "unpinned_environment .venv-mlserver -r scripts/requirements/mlserver.txt",
     "opencv": "unpinned_environment .venv-opencv -r scripts/requirements/opencv.txt",
     "exporters": "unpinned_environment .venv-exporters -r scripts/requirements/exporters.txt",
+    "peers": "unpinned_environment .venv-peers --no-deps -r scripts/requirements/peers.txt",
 }
 
 
 @functools.cache
 def python_for(rival: str) -> Path:
-    if rival == "exporters" and (folder := os.environ.get("EXPORTERS_VENV")):
+    """EXPORTERS_VENV, PEERS_VENV and the like name an environment that is ready."""
+    if folder := os.environ.get(f"{rival.upper()}_VENV"):
         return Path(folder, "bin", "python").absolute()
     _prepare(_COMMANDS[rival], f"make the environment for {rival}")
     return SCRIPTS.parent / f".venv-{rival}" / "bin" / "python"

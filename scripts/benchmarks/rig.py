@@ -28,6 +28,7 @@ class Options:
     models: list[str]
     rounds: int
     jobs: int
+    speed_set: Path
 
 
 class Rig:

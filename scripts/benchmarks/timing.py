@@ -19,22 +19,27 @@ class Pace(NamedTuple):
     per_s: float
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> Pace:
+def time_calls(
+    call: Callable[[], object],
+    seconds: float,
+    warm_up_calls: int = _WARM_UP_CALLS,
+    least_calls: int = _LEAST_CALLS,
+) -> Pace:
     """One call after another."""
-    for _ in range(_WARM_UP_CALLS):
+    for _ in range(warm_up_calls):
         call()
     times = [time.perf_counter()]
-    while times[-1] - times[0] < seconds or len(times) <= _LEAST_CALLS:
+    while times[-1] - times[0] < seconds or len(times) <= least_calls:
         call()
         times.append(time.perf_counter())
     spans = [end - start for start, end in itertools.pairwise(times)]
     return Pace(1000 * statistics.median(spans), len(spans) / sum(spans))
 
 
-def time_on_request(call: Callable[[], object]) -> None:
+def time_on_request(call: Callable[[], object], **counts: int) -> None:
     """The child's side of a `Probe`: each line of input is a number of seconds."""
     for line in sys.stdin:
-        print(json.dumps(time_calls(call, float(line))), flush=True)
+        print(json.dumps(time_calls(call, float(line), **counts)), flush=True)
 
 
 def interleave(contenders: Mapping[K, Callable[[], V]], rounds: int) -> dict[K, list[V]]:

@@ -6,6 +6,7 @@ The export's weights lie in a `.data` file, and the hub's config.json holds its 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -14,7 +15,8 @@ from exporters.common import Verdict, photographs, predict, top_classes
 _NAME = "timm/resnet18.a1_in1k"
 
 
-def compare(folder: Path) -> Iterator[Verdict]:
+def export(folder: Path) -> Any:
+    """Writes resnet18.onnx, and returns the network."""
     import timm
     import torch
     from huggingface_hub import hf_hub_download
@@ -24,6 +26,14 @@ def compare(folder: Path) -> Iterator[Verdict]:
         shutil.copy(hf_hub_download(_NAME, "config.json"), folder)
         example = (torch.zeros(1, 3, 224, 224),)
         torch.onnx.export(model, example, folder / "resnet18.onnx", verbose=False)
+    return model
+
+
+def compare(folder: Path) -> Iterator[Verdict]:
+    import timm
+    import torch
+
+    model = export(folder)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with torch.no_grad():
         theirs = [

@@ -9,8 +9,16 @@ from PIL import Image
 
 from exporters.common import Verdict, box_of, iou, photographs, predict, top_classes
 
-_CLASSIFIERS = ("microsoft/resnet-50", "google/vit-base-patch16-224")
+VIT = "google/vit-base-patch16-224"
+_CLASSIFIERS = ("microsoft/resnet-50", VIT)
 _DETECTOR = "facebook/detr-resnet-50"
+
+
+def export_classifier(name: str, folder: Path) -> tuple[Any, Path]:
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+    return model, _export(name, model, folder, ["logits"], {0: "batch"})
 
 
 def compare(folder: Path) -> Iterator[Verdict]:
@@ -19,8 +27,7 @@ def compare(folder: Path) -> Iterator[Verdict]:
 
     pictures = [Image.open(path).convert("RGB") for path in photographs()]
     for name in _CLASSIFIERS:
-        model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-        export = _export(name, model, folder, ["logits"], {0: "batch"})
+        model, export = export_classifier(name, folder)
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         with torch.no_grad():
             theirs = model(**processor(pictures, return_tensors="pt")).logits.softmax(1)

@@ -32,7 +32,8 @@ _EXPORTS: list[tuple[str, dict[str, bool]]] = [
 ]
 
 
-def compare(folder: Path) -> Iterator[Verdict]:
+def export(folder: Path, name: str, option: dict[str, bool]) -> tuple[str, Path, Any]:
+    """Its title, its file, and Ultralytics' class for it."""
     os.environ |= {
         "YOLO_AUTOINSTALL": "false",
         "YOLO_OFFLINE": "true",
@@ -42,15 +43,20 @@ def compare(folder: Path) -> Iterator[Verdict]:
     import ultralytics
 
     ultralytics.settings.update(sync=False)
+    kind = ultralytics.RTDETR if name.startswith("rtdetr") else ultralytics.YOLO
+    title = " ".join([name, *(f"{key}={value}" for key, value in option.items())])
+    path = folder / f"{title.replace(' ', '-').replace('=True', '')}.onnx"
+    if not path.exists():
+        model = kind(f"{name}.yaml")
+        _spread_scores(model.model, _pictures(folder, name))
+        shutil.move(_export(model, folder, option), path)
+    return title, path, kind
+
+
+def compare(folder: Path) -> Iterator[Verdict]:
     for name, option in _EXPORTS:
-        kind = ultralytics.RTDETR if name.startswith("rtdetr") else ultralytics.YOLO
+        title, path, kind = export(folder, name, option)
         pictures = _pictures(folder, name)
-        title = " ".join([name, *(f"{key}={value}" for key, value in option.items())])
-        path = folder / f"{title.replace(' ', '-').replace('=True', '')}.onnx"
-        if not path.exists():
-            model = kind(f"{name}.yaml")
-            _spread_scores(model.model, pictures)
-            shutil.move(_export(model, folder, option), path)
         options = {"imgsz": SIZE, "conf": _THRESHOLD, "iou": 0.45, "max_det": 300, "rect": False}
         own = kind(path)
         theirs = [own.predict(picture, **options)[0] for picture in pictures]
