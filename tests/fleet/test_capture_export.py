@@ -43,9 +43,19 @@ def test_picture_whose_boxes_are_unknown_is_not_exported_as_empty(tmp_path):
     rows = [{"boxes": [RIGHT_HALF]}, {"label": "jay", "boxes": None}, {"label": "jay"}]
     out = tmp_path / "out"
     assert export(saved(tmp_path / "in", *rows), "m", out) == (1, 2)
-    document = json.loads((out / "annotations.coco.json").read_text())
+    document = json.loads((out / "annotations/instances_default.json").read_text())
     assert [each["bbox"] for each in document["annotations"]] == [[20, 0, 20, 20]]
     assert list(read_dataset(out).files) == [out / "images/0.jpg"]
+
+
+def test_set_that_comes_back_from_cvat_is_read_and_one_of_several_splits_must_be_named(tmp_path):
+    export(saved(tmp_path / "in", {"boxes": [RIGHT_HALF]}), "m", out := tmp_path / "out")
+    (out / "images/default").mkdir()
+    picture = (out / "images/0.jpg").rename(out / "images/default/0.jpg")
+    assert [truth.box for truth in read_dataset(out).files[picture]] == [(0.5, 0, 1, 1)]
+    (out / "annotations/instances_val.json").touch()
+    with pytest.raises(Rejected, match="name one"):
+        read_dataset(out)
 
 
 def test_line_cut_short_is_named(tmp_path):

@@ -183,7 +183,7 @@ def test_captures_take_any_doubtful_box_and_become_a_data_set(fleet, tmp_path):
         ("speck", (0.25, 0.25, 0.5, 0.5)),
     ]
     assert truths[out / "images" / empty["file"]] == []
-    assert "model-labelled" in (out / "annotations.coco.json").read_text()
+    assert "model-labelled" in (out / "annotations/instances_default.json").read_text()
 
 
 def test_parrot_that_the_detector_finds_is_a_macaw(fleet, corpus, tmp_path):

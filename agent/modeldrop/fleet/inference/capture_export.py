@@ -107,7 +107,9 @@ def _write_coco(folder: Path, rows: list[_Row], out: Path) -> int:
         "images": images,
         "annotations": annotations,
     }
-    (out / "annotations.coco.json").write_text(json.dumps(document))
+    # CVAT finds a data set only by these names.
+    (out / "annotations").mkdir()
+    (out / "annotations/instances_default.json").write_text(json.dumps(document))
     return len(images)
 
 

@@ -50,6 +50,10 @@ def read_dataset(path: Path, pictures: Path | None = None, *, keypoints: bool = 
     inside = visible(path)
     if coco := [each for each in inside if each.name.lower().endswith(".coco.json")]:
         return _coco(coco[0], pictures)
+    if splits := sorted(path.glob("annotations/instances_*.json")):
+        if len(splits) > 1:
+            raise _bad(f"{path} has several sets of annotations: name one, such as {splits[-1]}")
+        return _coco(splits[0], pictures)
     if (path / "data.yaml").is_file():
         return _yolo_from_yaml(path / "data.yaml", keypoints)
     shown = files_in(path / "images" if (path / "images").is_dir() else path, PICTURES)
