@@ -1,12 +1,18 @@
-"""H.264 clips, and a real RTSP server that plays them."""
+"""H.264 clips, a real RTSP server that plays them, and frames from a real reader."""
 
 import subprocess
+import time
 from fractions import Fraction
 from pathlib import Path
 from urllib.parse import quote
 
 import av
 
+from modeldrop.config.settings import Limits
+from modeldrop.config.sources import Address
+from modeldrop.device.sources.process import started
+from modeldrop.reader.messages import FULL_SIZE, Kind, Picture, Want
+from modeldrop.worker.decode.image import upright_pixels
 from rigs.broker import free_port
 
 PASSWORD = "hun#ter/2@x"
@@ -34,6 +40,17 @@ def clip(path, pictures, seconds):
             packet.is_keyframe = number % FPS == 0
             file.mux(packet)
     return path
+
+
+async def frames(source, count, pause_s=0.0, least_side=FULL_SIZE):
+    taken = []
+    async with started(Address.parse(source), Limits(), []) as reader:
+        while len(taken) < count:
+            reader.send(Kind.WANT, Want(time.monotonic() + pause_s, least_side))
+            while not isinstance((received := await reader.receive())[0], Picture):
+                pass
+            taken.append(upright_pixels(received[1], "Y4M", 10**6))
+    return taken
 
 
 class RtspServer:

@@ -68,6 +68,8 @@ def _levels(text: str) -> str:
 
 
 def _filter(text: str) -> str:
+    if re.match(r"(?i)(rtsp|http)s?://", text):
+        raise ValueError("this is a camera's URL and no MQTT topic: give it as `source`")
     if not topics.is_filter(text) or text.startswith("$share/"):
         raise ValueError("expected a topic, in which + and a final # may stand for whole levels")
     return text
@@ -89,6 +91,11 @@ def _stream(value: Any) -> Any:
     is_source = where.startswith(_DEVICE_OR_FILE) or _URL.match(where)
     if not equals or (is_source and not topics.is_name(model)):
         raise ValueError("expected TOPIC=MODEL or SOURCE=MODEL")
+    if _URL.match(where) and re.search(r"[?&]\w+$", where):
+        raise ValueError(
+            "the URL seems to lack its =MODEL, as its last = belongs to its query. "
+            "If it does not, write #=MODEL"
+        )
     return {"source" if is_source else "topic": where, "model": model}
 
 

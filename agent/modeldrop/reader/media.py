@@ -28,6 +28,8 @@ _DEFAULTS = {"rtsp": {"rtsp_transport": "tcp"}, "alsa": {"channels": "1"}}
 _ALSA_JITTER_S, _JITTER_S = 0.1, 0.01
 _SNAPSHOT_RETRY_S = 1.0
 _DEFAULT_FRAME_S = 1 / 25
+_MAX_STEP_BACK_S, _MAX_PAUSE_S = 1.0, 5.0
+"""A file whose times jump further was joined from several, or records only while things move."""
 
 
 def ca_file(request: Open) -> str | None:
@@ -74,7 +76,7 @@ class Media:
         )
 
     def _start(self, container: InputContainer) -> None:
-        video, audio = _streams(container)
+        video, audio = streams_of(container)
         if not (video or audio):
             raise Unavailable(Code.BAD_INPUT, "it holds no picture or sound that can be decoded")
         if video:
@@ -83,24 +85,26 @@ class Media:
                 raise Unavailable(
                     Code.TOO_LARGE, f"it has {width} x {height} pixels, and the limit is {limit}"
                 )
-            self._video = Video(video.codec_context, self._parent, limit)
+            self._video = Video(video, self._parent, limit)
             self._in_thread(self._video.deliver)
         self._parent.send(Kind.OPENED, Opened(bool(video), bool(audio)))
 
     def _forward(self, container: InputContainer, is_snapshot: bool) -> int:
         """To the end of the container. Returns the number of packets."""
-        video, audio = _streams(container)
+        video, audio = streams_of(container)
         packets = _packets(container, list(filter(None, (video, audio))), is_snapshot)
-        count = 0
+        count, is_first = 0, self._kind == "file"
         for packet in self._in_real_time(packets) if self._kind == "file" else packets:
             count += 1
             if packet.stream.type == "audio":
                 self._sound.add(packet)
-                if not video:
+                # Sound alone keeps the reader alive, so the parent must look for a stalled video.
+                if not video or self._parent.listening:
                     self._parent.alive()
             # The first snapshot only shows what the source is, and would be old when wanted.
             elif self._video and (count > 1 or not is_snapshot or self._parent.wants_picture()):
-                self._video.add(packet)
+                self._video.add(packet, is_first)
+                is_first = False
                 self._parent.alive(frames=1)
         return count
 
@@ -112,8 +116,14 @@ class Media:
             at_s = ends.get(stream, 0.0)
             if packet.dts is not None:
                 first_s = packet.dts * unit_s if first_s is None else first_s
+                stated_s = packet.dts * unit_s - first_s
+                is_back = stream in ends and stated_s < at_s - _MAX_STEP_BACK_S
+                latest_s = max(ends.values(), default=0.0)
+                if is_back or stated_s > latest_s + _MAX_PAUSE_S:
+                    first_s += stated_s - latest_s
                 at_s = packet.dts * unit_s - first_s
-            ends[stream] = at_s + ((packet.duration or 0) * unit_s or _DEFAULT_FRAME_S)
+            lasts_s = (packet.duration or 0) * unit_s or _DEFAULT_FRAME_S
+            ends[stream] = at_s + min(lasts_s, _MAX_PAUSE_S)
             self._sleep_until(began + at_s)
             yield packet
         self._sleep_until(began + max(ends.values(), default=0.0))
@@ -133,7 +143,7 @@ class Media:
             parent.alive()
 
 
-def _streams(container: InputContainer) -> tuple[Any, Any]:
+def streams_of(container: InputContainer) -> tuple[Any, Any]:
     """The first video and the first sound that can be decoded. Cover art is no video."""
     cover = av.stream.Disposition.attached_pic
     usable = [s for s in container.streams if s.codec_context and not s.disposition & cover]

@@ -6,20 +6,19 @@ from av import VideoFrame
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
+from modeldrop.reader.display import View
 from modeldrop.reader.messages import FULL_SIZE
 from modeldrop.worker.ipc import FRAME_PREFIX
 
 _CHROMA = {f"yuv{j}{chroma}p": chroma for j in ("", "j") for chroma in ("420", "422", "444")}
-_MATRICES = {1: "BT709", 9: "BT2020"}
+_MATRICES = {1: "BT709", 7: "SMPTE240M", 9: "BT2020"}
 """By FFmpeg's number. Any other is read as BT.601, as FFmpeg reads one that is not stated."""
 _FULL_RANGE, _BT601 = 2, 5
 _REDUCER = VideoReformatter()
 
 
-def as_job(
-    frame: VideoFrame, rotation: int, least_side: int = FULL_SIZE
-) -> list[bytes | memoryview]:
-    """The job's parts, in order. `rotation` is in degrees, counterclockwise."""
+def as_job(frame: VideoFrame, view: View, least_side: int = FULL_SIZE) -> list[bytes | memoryview]:
+    """The job's parts, in order."""
     matrix = _MATRICES.get(frame.colorspace, "BT601")
     is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
     if frame.format.name not in _CHROMA:
@@ -36,8 +35,9 @@ def as_job(
     frame = _reduced(frame, least_side)
     fields = (
         f"W{frame.width} H{frame.height} F25:1 C{_CHROMA[frame.format.name]} "
+        f"A{view.aspect.numerator}:{view.aspect.denominator} "
         f"XCOLORRANGE={'FULL' if is_full else 'LIMITED'} XCOLORMATRIX={matrix} "
-        f"XROTATION={round(rotation / 90) % 4 * 90}\nFRAME\n"
+        f"XMIRRORED={view.mirrored:d} XROTATION={view.rotation}\nFRAME\n"
     )
     return [FRAME_PREFIX + fields.encode(), *map(_without_padding, frame.planes)]
 

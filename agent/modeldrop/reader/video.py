@@ -13,12 +13,15 @@ from typing import Any, TypeAlias
 import av
 
 from modeldrop.reader import pixels
+from modeldrop.reader.display import Display, View
 from modeldrop.reader.messages import Picture
 from modeldrop.reader.parent import Parent
 
 Packet: TypeAlias = "av.Packet[Any]"
 
 _MAX_WAITING_BYTES = 32 << 20
+_PACKET_BYTES = 1024
+"""What a packet takes besides its data, which in a still scene is a few dozen bytes."""
 _MAX_BEHIND_S = 1.0
 _MAX_DELAY_PACKETS = 8
 """A decoder that needs more after a keyframe reads a stream with gradual refresh."""
@@ -31,29 +34,30 @@ _MEASURED_PACKETS = 50
 class Video:
     """One thread calls `add`, and another runs `deliver`. `parent.changed` guards the packets."""
 
-    def __init__(self, codec: av.VideoCodecContext, parent: Parent, max_pixels: int) -> None:
-        self._parent, self._max_pixels = parent, max_pixels
+    def __init__(self, stream: av.VideoStream, parent: Parent, max_pixels: int) -> None:
+        self._parent, self._max_pixels, self._display = parent, max_pixels, Display(stream)
         # Several threads cost more CPU in all, and delay each frame.
-        self._codec = self._prepared(codec, threads=1)
+        self._codec = self._prepared(stream.codec_context, threads=1)
         self._waiting: deque[tuple[Packet, float]] = deque()
         self._waiting_bytes = 0
-        self._newest: tuple[av.VideoFrame, float] | None = None
+        self._newest: tuple[av.VideoFrame, View, float] | None = None
         """Decoded and not yet sent, with the time of its arrival."""
         self._arrivals: deque[tuple[int | None, float]] = deque(maxlen=64)
         self._skipped = self._needs_every_packet = False
         self._packets_without_frame: int | None = None
         """Since the last keyframe. None once a frame has followed it."""
-        self._packets, self._packet_cost_s, self._rotation = 0, 0.0, 0
-        self._sent_at = 0.0
+        self._packets, self._packet_cost_s, self._sent_at = 0, 0.0, 0.0
 
-    def add(self, packet: Packet) -> None:
+    def add(self, packet: Packet, is_first: bool = False) -> None:
+        """A file's first packet does not continue its last, even if it is no keyframe."""
         now = time.monotonic()
         with self._parent.changed:
-            if self._waiting and self._may_skip_to(packet, now):
+            is_cut = is_first and not packet.is_keyframe
+            if is_cut or (self._waiting and self._may_skip_to(packet, now)):
                 self._waiting.clear()
                 self._waiting_bytes, self._skipped, self._newest = 0, True, None
             self._waiting.append((packet, now))
-            self._waiting_bytes += packet.size
+            self._waiting_bytes += packet.size + _PACKET_BYTES
             if self._seconds_until_work() == 0:
                 self._parent.changed.notify_all()
 
@@ -69,10 +73,11 @@ class Video:
                 self._decode_next()
             newest = self._newest
             if newest and self._parent.wants_picture():
-                (frame, arrived), self._newest, self._sent_at = newest, None, time.monotonic()
+                frame, view, arrived = newest
+                self._newest, self._sent_at = None, time.monotonic()
                 side = self._parent.least_side
                 about = Picture(arrived, frame.width, frame.height, least_side=side)
-                self._parent.send_picture(about, pixels.as_job(frame, self._rotation, side))
+                self._parent.send_picture(about, pixels.as_job(frame, view, side))
 
     def _may_skip_to(self, packet: Packet, now: float) -> bool:
         if self._waiting_bytes > _MAX_WAITING_BYTES:
@@ -95,7 +100,7 @@ class Video:
             if not self._waiting:
                 return
             packet, arrived = self._waiting.popleft()
-            self._waiting_bytes -= packet.size
+            self._waiting_bytes -= packet.size + _PACKET_BYTES
             skipped, self._skipped = self._skipped, False
             has_newer = bool(self._waiting)
         if skipped and self._codec.is_open:
@@ -116,10 +121,10 @@ class Video:
         cost_s = time.thread_time() - started
         self._packet_cost_s += (cost_s - self._packet_cost_s) / min(self._packets, 32)
         for frame in frames:
-            self._packets_without_frame, self._rotation = None, frame.rotation or self._rotation
+            self._packets_without_frame, view = None, self._display.follow(frame, self._codec)
             if not frame.is_corrupt:
                 times = (at for pts, at in reversed(self._arrivals) if pts == frame.pts)
-                self._newest = frame, next(times, arrived)
+                self._newest = frame, view, next(times, arrived)
         if self._packets_without_frame is not None:
             self._packets_without_frame += 1
             self._needs_every_packet |= self._packets_without_frame > _MAX_DELAY_PACKETS
@@ -133,7 +138,9 @@ class Video:
             codec = av.CodecContext.create(old.name, "r")
             assert isinstance(codec, av.VideoCodecContext)
             codec.extradata, codec.thread_type = old.extradata, av.codec.context.ThreadType.AUTO
+            codec.colorspace, codec.color_range = old.colorspace, old.color_range
             self._codec = self._prepared(codec, threads=0)
+            self._display.keep_turn()
 
     def _prepared(self, codec: av.VideoCodecContext, threads: int) -> av.VideoCodecContext:
         codec.thread_count, codec.options = threads, {"max_pixels": str(self._max_pixels)}

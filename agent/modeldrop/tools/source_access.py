@@ -20,8 +20,12 @@ _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
 
 def check_files(config: Config) -> None:
-    """Raises for a video or a folder that the service could not see."""
-    for path in (Path(each.place) for each in config.source_addresses() if each.kind == "file"):
+    """Raises for a video, a folder or a camera's certificate that the service could not see."""
+    addresses = config.source_addresses()
+    files = (
+        each.place if each.kind == "file" else each.options.get("ca_file") for each in addresses
+    )
+    for path in map(Path, filter(None, files)):
         if hidden := next(filter(path.resolve().is_relative_to, _HIDDEN), None):
             why = f"the service cannot see {hidden}: move {path} elsewhere, such as below /srv"
             raise Rejected(Code.BAD_CONFIG, why)

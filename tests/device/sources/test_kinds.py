@@ -14,19 +14,18 @@ import pytest
 from PIL import Image
 
 from modeldrop.config.loading import load_config
-from modeldrop.config.settings import Config, Limits
-from modeldrop.config.sources import Address
-from modeldrop.device.sources.process import started
+from modeldrop.config.settings import Config
 from modeldrop.fleet.inference.video import frames_in
 from modeldrop.protocol.errors import Rejected
-from modeldrop.reader.messages import FULL_SIZE, Kind, Picture, Want
+from modeldrop.reader.display import View
 from modeldrop.reader.pixels import as_job
 from modeldrop.tools import enroll, source_access
+from modeldrop.tools.doctor.files import check_streams
 from modeldrop.tools.doctor.sources import check_sources
 from modeldrop.worker import sandbox
 from modeldrop.worker.decode.image import upright_pixels
 from rigs import models
-from rigs.cameras import clip
+from rigs.cameras import clip, frames
 from rigs.certificates import Authority
 from rigs.pictures import quadrants, saved
 
@@ -82,17 +81,6 @@ def raw_video(path, pixel_format, codec="rawvideo"):
     return f"file:{path}"
 
 
-async def frames(source, count, pause_s=0.0, least_side=FULL_SIZE):
-    taken = []
-    async with started(Address.parse(source), Limits(), []) as reader:
-        while len(taken) < count:
-            reader.send(Kind.WANT, Want(time.monotonic() + pause_s, least_side))
-            while not isinstance((received := await reader.receive())[0], Picture):
-                pass
-            taken.append(upright_pixels(received[1], "Y4M", 10**6))
-    return taken
-
-
 @pytest.mark.parametrize(
     "kind", ["/mjpeg", "/snapshot.jpg", "yuyv422", "rgb24", "yuv420p10le libx265"]
 )
@@ -108,7 +96,7 @@ def test_frame_is_reduced_by_averaging_squares_that_divide_it(form, least_side, 
     noise = np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype=np.uint8)
     picture = Image.fromarray(noise).resize((96, 64), Image.Resampling.BICUBIC)
     frame = av.VideoFrame.from_image(picture).reformat(format=form)
-    job = b"".join(as_job(frame, 0, least_side))
+    job = b"".join(as_job(frame, View(), least_side))
     assert f"W{96 // side} H{64 // side} ".encode() in job
     luma = np.frombuffer(job.partition(b"FRAME\n")[2], np.uint8)[: 96 * 64 // side**2]
     whole = np.frombuffer(frame.planes[0], np.uint8).reshape(64, -1)[:, :96]
@@ -189,6 +177,30 @@ def test_malformed_source_is_refused_without_its_password(source, why):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("stream", "why"),
+    [
+        ("http://camera/video?user=me&password=hunter2", "lack its =MODEL"),
+        ({"topic": "rtsp://me:hunter2@camera/live", "model": "m"}, "give it as `source`"),
+    ],
+)
+def test_password_is_not_taken_for_a_model_or_sent_to_the_broker_as_a_topic(stream, why):
+    with pytest.raises(Rejected, match=why) as raised:
+        load_config(None, {"streams": [stream]}, {})
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("query", ["action=stream", "640x480#"])
+def test_source_may_have_a_query(query):
+    (stream,) = load_config(None, {"streams": [f"http://camera/?{query}=m"]}, {}).streams
+    assert (stream.source, stream.model) == (f"http://camera/?{query}", "m")
+
+
+def test_file_that_is_given_as_a_topic_gets_a_warning(tmp_path, caplog):
+    check_streams(load_config(None, {"streams": [f"{tmp_path}=m", "cameras/+=m"]}, {}))
+    assert [message.rpartition(" ")[2] for message in caplog.messages] == [f"file:{tmp_path}"]
+
+
 def test_enroll_opens_devices_and_hides_the_config_only_when_a_source_needs_it(
     tmp_path, public_key
 ):
@@ -205,8 +217,9 @@ def test_enroll_opens_devices_and_hides_the_config_only_when_a_source_needs_it(
     text, mode = enrol("rtsp://me:hunter2@camera/live")
     assert "chgrp" in text and "Device" not in text and mode == 0o640
     assert enrol("file:/srv/drop") == ("", 0o644)
-    with pytest.raises(Rejected, match="cannot see /home"):
-        enrol("file:/home/me/drop")
+    for source in ("file:/home/me/drop", "https://camera#ca_file=/home/me/ca.pem"):
+        with pytest.raises(Rejected, match="cannot see /home"):
+            enrol(source)
 
 
 def test_predict_answers_each_frame_of_a_video_and_draws_it(fleet, tmp_path):

@@ -1,6 +1,8 @@
 """The connections that bring jobs, and the way from a message to its model's queue."""
 
 import itertools
+import logging
+import os
 import secrets
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -20,6 +22,8 @@ from modeldrop.transport.mqtt.connect import ClientOptions
 from modeldrop.transport.mqtt.decoder import BUFFER_BYTES
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.worker.ipc import Failure, JobInfo
+
+log = logging.getLogger(__name__)
 
 _MAX_TAIL_CHARS = 1024
 _MAX_RESPONSE_LEVELS = 128
@@ -253,6 +257,8 @@ class MqttJobSource:
     def _check_streams(self) -> None:
         prefix = self._config.prefix
         for topic, _ in self._streams:
+            if os.path.exists(topic):  # noqa: PTH110
+                log.warning("%s is taken as an MQTT topic: to read it, write file:%s", topic, topic)
             levels, depth = topic.split("/"), prefix.count("/") + 1
             ours = ("+", "#", "all", "groups", "devices", "blobs", "pending")
             if names.wildcard_levels("/".join(levels[:depth]), prefix) is not None and (

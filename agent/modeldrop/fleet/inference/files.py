@@ -8,7 +8,10 @@ from modeldrop.protocol.errors import Code, Rejected
 
 PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 SOUNDS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
-VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".h264", ".mjpeg", ".y4m")
+VIDEOS = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".ogv", ".mpg"),
+    *(".mpeg", ".ts", ".mts", ".m2ts", ".h264", ".h265", ".hevc", ".mjpeg", ".mjpg", ".y4m"),
+)
 JOBS = (*PICTURES, *SOUNDS, ".npy", ".npz", ".json")
 _MAX_FILE_BYTES = 256 << 20
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Box = tuple[float, float, float, float]
 
 _HEADER = re.compile(re.escape(FRAME_PREFIX) + rb"([ -~]{1,256})\nFRAME[ -~]{0,256}\n")
-_FIELD = re.compile(r"(?:^| )(X\w+=|[WHC])(\S+)")
+_FIELD = re.compile(r"(?:^| )(X\w+=|[WHCA])(\S+)")
 # How many pixels, across and down, share one sample of colour.
 _SUBSAMPLING = {
     **dict.fromkeys(("420", "420jpeg", "420mpeg2", "420paldv"), (2, 2)),
@@ -26,7 +26,12 @@ _SUBSAMPLING = {
     "444": (1, 1),
 }
 # The weights of red and blue in luma.
-_WEIGHTS = {"BT601": (0.299, 0.114), "BT709": (0.2126, 0.0722), "BT2020": (0.2627, 0.0593)}
+_WEIGHTS = {
+    "BT601": (0.299, 0.114),
+    "BT709": (0.2126, 0.0722),
+    "SMPTE240M": (0.212, 0.087),
+    "BT2020": (0.2627, 0.0593),
+}
 _JPEG_QUALITY = 90
 
 
@@ -43,14 +48,15 @@ class Frame:
             across, down = _SUBSAMPLING[fields.get("C", "420")]
             weights = _WEIGHTS[fields.get("XCOLORMATRIX=", "BT601")]
             turn = {"0": 0, "90": 90, "180": 180, "270": 270}[fields.get("XROTATION=", "0")]
+            shown = _with_square_pixels(width, height, fields.get("A", "1:1"))
         except (KeyError, ValueError):
             raise bad_input(
                 "a YUV4MPEG2 frame needs W and H, and 8 bits of C420, C422 or C444"
             ) from None
-        if width * height > max_pixels:
+        if math.prod(shown) > max_pixels:
             raise Rejected(
                 Code.TOO_LARGE,
-                f"the frame has {width} x {height} pixels, and the limit is {max_pixels}",
+                f"the frame has {shown[0]} x {shown[1]} pixels, and the limit is {max_pixels}",
             )
         assert header
         sizes = [(width, height), *[(-(-width // across), -(-height // down))] * 2]
@@ -60,9 +66,11 @@ class Frame:
         self._planes: list[Image.Image] = []
         for size in sizes:
             plane = Image.frombuffer("L", size, rest[: math.prod(size)], "raw", "L", 0, 1)  # type: ignore[arg-type]
+            if fields.get("XMIRRORED=") == "1":
+                plane = plane.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
             self._planes.append(plane.rotate(turn, expand=True) if turn else plane)
             rest = rest[math.prod(size) :]
-        self.mode, self.size = mode, self._planes[0].size
+        self.mode, self.size = mode, (shown[1], shown[0]) if turn % 180 else shown
         self.width, self.height = self.size
         self._matrix = _to_rgb(*weights, fields.get("XCOLORRANGE=") == "FULL")
 
@@ -70,7 +78,9 @@ class Frame:
         from PIL import Image
 
         # Squares of pixels are averaged first, as when a JPEG is decoded at a fraction of its size.
-        side = max(int(min((box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1])), 1)
+        wide = (box[2] - box[0]) * self._planes[0].width / self.width
+        high = (box[3] - box[1]) * self._planes[0].height / self.height
+        side = max(int(min(wide / size[0], high / size[1]) + 1e-9), 1)
         planes = []
         for full in self._planes:
             plane = full.reduce(side) if side > 1 else full
@@ -92,6 +102,18 @@ def as_jpeg(data: bytes, max_pixels: int) -> bytes:
     file = io.BytesIO()
     Frame(data, "RGB", max_pixels).whole().save(file, "JPEG", quality=_JPEG_QUALITY)
     return file.getvalue()
+
+
+def _with_square_pixels(width: int, height: int, aspect: str) -> tuple[int, int]:
+    """One side is stretched, so no detail is lost. 0:0 means that the shape is not known."""
+    across, down = map(int, aspect.split(":"))
+    if min(across, down) < 1:
+        return width, height
+    stretched = (
+        (2 * width * across + down) // (2 * down),
+        (2 * height * down + across) // (2 * across),
+    )
+    return max(width, stretched[0]), max(height, stretched[1])
 
 
 def _to_rgb(red: float, blue: float, full_range: bool) -> tuple[float, ...]:
