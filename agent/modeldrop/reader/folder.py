@@ -14,6 +14,8 @@ from modeldrop.reader.messages import Kind, Open, Opened, Picture
 from modeldrop.reader.parent import ALIVE_S, Parent
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+_HIDDEN = (".", "lost+found")
+"""Only root may open the second, which lies at the top of a disk."""
 _MAX_WAITING = 10_000
 # From inotify(7).
 _CLOSE_WRITE, _MOVED_TO, _CREATE, _MOVE_SELF = 0x8, 0x80, 0x100, 0x800
@@ -58,7 +60,7 @@ class Folder:
                 raise Unavailable(Code.SOURCE_UNAVAILABLE, f"{folder} cannot be watched: {why}")
             with contextlib.suppress(OSError):
                 for entry in os.scandir(folder):
-                    if not entry.name.startswith("."):
+                    if not entry.name.startswith(_HIDDEN):
                         is_folder = entry.is_dir(follow_symlinks=False)
                         (folders if is_folder else found).append(Path(entry))
         return found
@@ -76,25 +78,32 @@ class Folder:
     def _on_event(self, mask: int, path: Path) -> None:
         if path == self._top:
             raise Unavailable(Code.SOURCE_UNAVAILABLE, "the folder was removed")
-        if mask & _IS_FOLDER and mask & (_CREATE | _MOVED_TO) and not path.name.startswith("."):
+        if mask & _IS_FOLDER and mask & (_CREATE | _MOVED_TO) and not path.name.startswith(_HIDDEN):
             for file in sorted(self._watch(path)):
                 self._add(file, _SETTLE_S)
         elif mask & (_CLOSE_WRITE | _MOVED_TO):
             self._add(path, 0.0)
 
     def _add(self, path: Path, after_s: float) -> None:
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith("."):
+        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(_HIDDEN):
             self._parent.alive(frames=path not in self._waiting)
             self._waiting[path] = time.monotonic() + after_s
             if len(self._waiting) > _MAX_WAITING:
                 del self._waiting[next(iter(self._waiting))]
 
     def _send(self, path: Path) -> None:
-        """A file that is gone, empty, unreadable or too large counts as skipped."""
-        arrived, data = self._waiting.pop(path), b""
-        with contextlib.suppress(OSError):
-            if path.is_file() and path.stat().st_size <= self._max_bytes:
-                data = path.read_bytes()
-        if data:
-            name = bytes(path.relative_to(self._top)).decode(errors="replace")
-            self._parent.send_picture(Picture(arrived, name=name), [data])
+        """A file that is gone or empty counts as skipped."""
+        name = bytes(path.relative_to(self._top)).decode(errors="replace")
+        about, data = Picture(self._waiting.pop(path), name=name), b""
+        try:
+            if path.stat().st_size > self._max_bytes:
+                about = about._replace(obstacle="too_large")
+            elif path.is_file():
+                with path.open("rb") as file:
+                    data = file.read(self._max_bytes)
+        except PermissionError:
+            about = about._replace(obstacle="not_permitted")
+        except OSError:
+            return
+        if data or about.obstacle:
+            self._parent.send_picture(about, [data])

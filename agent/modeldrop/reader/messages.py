@@ -5,7 +5,7 @@ They are framed as a worker's are, and each meta value is JSON. Times are `time.
 
 import json
 from enum import IntEnum
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from modeldrop.worker.ipc import HEADER
 
@@ -69,6 +69,8 @@ class Picture(NamedTuple):
     """Of a file in a folder."""
     least_side: int = FULL_SIZE
     """As it was asked for."""
+    obstacle: Literal["too_large", "not_permitted"] | None = None
+    """Why a file in a folder was not read."""
 
 
 class Sound(NamedTuple):

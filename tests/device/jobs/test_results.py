@@ -5,11 +5,13 @@ import sqlite3
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from modeldrop.device.jobs.changes import ChangeFilter, state_of
 from modeldrop.device.jobs.spool import Spool
 from rigs import models
 from rigs.outage import RESULTS, STREAM, Camera, Uplink
+from rigs.pictures import saved
 
 
 def test_spool_is_written_only_in_an_outage_and_drops_and_counts_the_oldest(fleet, tmp_path):
@@ -81,6 +83,41 @@ def test_change_is_in_the_labels_and_their_counts_and_in_a_second_models_answer(
     assert state({"score": 0.9}, cat) == state(cat, {"score": 0.6, "box": {"xmin": 0.5}})
     others = [(), ({},), ({}, {}), (cat,), (species("macaw"),), (species("jay"),)]
     assert len({state(*boxes) for boxes in others} - {None}) == len(others)
+
+
+def test_any_class_in_a_mask_is_a_change_and_so_is_every_embedding():
+    def state(*labels, **rest):
+        result = {"id": "", "predictions": [{"label": label} for label in labels]} | rest
+        return state_of(json.dumps(result, separators=(",", ":")).encode(), 0)
+
+    assert state("floor", mask="") != state("floor", "cat", mask="")
+    assert state("floor", "cat", mask="") == state("cat", "floor", mask="")
+    assert state("floor", outputs=[]) == state("floor", "cat", outputs=[])
+    assert state(embedding=[0.5]) is None and state(outputs=[]) is not None
+
+
+def test_captures_that_cannot_be_sent_leave_the_day_s_budget_alone(fleet, scale, tmp_path):
+    if scale(True, False):
+        pytest.skip("only with --full")
+    picture = saved(Image.new("RGB", (600, 600)), "BMP")
+    rule = f"{{max_score = 1, bytes_per_day = {6 * len(picture)}}}"
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    model = models.fixed(tmp_path / "m", [1, 8, 8, 3], {"y": [[0.25, 0.75]]})
+    with Uplink(fleet.broker.port) as uplink:
+        config = f"health_interval_s = 0.2\n{STREAM}qos = 1\n[model.m]\ncapture = {rule}"
+        pi = fleet.daemon("pi", config, broker=uplink.url)
+        fleet.push(model, labels=tmp_path / "labels.txt")
+        fleet.wire.subscribe(RESULTS)
+        fleet.wire.subscribe(captures := "modeldrop/devices/pi/captures/#")
+        uplink.go_down()
+        for count in range(1, 8):
+            fleet.wire.publish(f"cameras/{'door' if count == 7 else count}", picture)
+        pi.until(lambda: pi.health()["spool"]["waiting"] == 7)
+        uplink.down = False
+        pi.until(lambda: fleet.wire.on(RESULTS))
+        assert len(fleet.wire.on(captures)) == 4, "those that fit in 4 MiB of memory"
+        fleet.wire.publish("cameras/door", picture)
+        pi.until(lambda: len(fleet.wire.on(captures)) == 5, timeout=20)
 
 
 def filled(folder):

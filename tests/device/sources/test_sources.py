@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import signal
+import time
 
 import numpy as np
 import psutil
@@ -160,6 +161,60 @@ def test_each_picture_that_a_folder_gains_is_answered_in_order(fleet, tmp_path):
     fleet.push(models.fixed(tmp_path / "m", [1, 8, 8, 3], {"y": [[0.25, 0.75]]}))
     pi.until(lambda: len(results(fleet, "m/drop")) == 6)
     assert [result["id"] for result in results(fleet, "m/drop")] == [*names, "day/late.JPG"]
+
+
+def test_folder_s_files_wait_for_a_model_that_loads_and_one_too_large_gets_an_error(
+    fleet, tmp_path
+):
+    (folder := tmp_path / "drop").mkdir()
+    rows = [("drop", f"file:{folder}", model) for model in ("m", "slow")]
+    pi = fleet.daemon("pi", streams(*rows).replace("[limits]", "[limits]\nmax_job_bytes = 9000"))
+    fleet.wire.subscribe("modeldrop/devices/pi/results/#")
+    model, hold = models.fixed(tmp_path / "m", [1, 8, 8, 3], {"y": [[0.5]]}), tmp_path / "hold"
+    (tmp_path / "code.py").write_text(
+        f"import os, time\nwhile os.path.exists({str(hold)!r}):\n    time.sleep(0.02)\n"
+        "def interpret(outputs, job):\n    return []\n"
+    )
+    (tmp_path / "recipe.toml").write_text('[code]\nfile = "code.py"\n')
+    fleet.push(model)
+    fleet.push(model, name="slow", recipe=tmp_path / "recipe.toml")
+    pi.stop()
+    hold.touch()
+    pi.start()
+    pi.until(lambda: pi.health()["sources"]["drop"]["connected"])
+    (folder / "small.jpg").write_bytes(saved(quadrants(), "JPEG"))
+    (folder / "large.bmp").write_bytes(saved(quadrants(), "BMP"))
+    assert "outputs" in pi.ask("m", saved(quadrants(), "JPEG"))
+    hold.unlink()
+    for tail in ("m/drop", "slow/drop"):
+        pi.until(lambda tail=tail: len(results(fleet, tail)) == 2, timeout=30)
+        codes = [(result["id"], result.get("code")) for result in results(fleet, tail)]
+        assert codes == [("small.jpg", None), ("large.bmp", "too_large")]
+
+
+def test_video_is_answered_with_no_broker_and_health_names_a_model_that_does_not_fit(
+    fleet, tmp_path
+):
+    source = f"file:{clip(tmp_path / 'v.mp4', [quadrants()], 1)}"
+    pi = fleet.daemon("pi", "spool_bytes = 999_999\n" + streams(("door", source, "m", 10)))
+    fleet.push(models.fixed(tmp_path / "m", [1, 8, 8, 3], {"y": [[0.25, 0.75]]}))
+    pi.stop()
+    pi.broker_url = f"mqtt://127.0.0.1:{free_port()}"
+    pi.start(ready=False).until((pi.state_dir / "spool/format-1.sqlite").exists)
+    pi.stop()
+    fleet.wire.subscribe("modeldrop/devices/pi/results/#")
+    pi.broker_url, back = fleet.broker.url, time.time()
+    pi.start().until(
+        lambda: [r for r in results(fleet, "m/door") if r["parameters"]["time"] > back]
+    )
+    times = [result["parameters"]["time"] for result in results(fleet, "m/door")]
+    assert times == sorted(times) and times[0] < back
+
+    fleet.client.remove("m", key=fleet.key, to="all")
+    pi.until(lambda: problems(pi) == {"door": "unknown_model"})
+    fleet.push(models.affine(tmp_path / "numbers", 2, 0))
+    pi.until(lambda: problems(pi) == {"door": "bad_config"})
+    assert "takes no pictures" in pi.health()["problems"][0]["detail"]
 
 
 def remembering(path, size):

@@ -40,9 +40,13 @@ class Chain:
         self._max_bytes = max_bytes
         self._timer: asyncio.TimerHandle | None = None
         self._done: Callable[[bytes, int], None] | None = done
-        self.publish = first.reply_to.publish
+        self._first_reply, self.publish = first.reply_to, first.reply_to.publish
         above = first.reply_to.models if isinstance(first.reply_to, Chain) else ()
         self.models: tuple[str, ...] = (*above, first.model)
+
+    @property
+    def can_publish(self) -> bool:
+        return self._first_reply.can_publish
 
     def start(self, first: Job, reply: Reply, queue: Queue | None) -> None:
         model = self._crops.model

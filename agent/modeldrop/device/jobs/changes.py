@@ -1,11 +1,14 @@
 """Deciding which of a source's results say something new."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from modeldrop.device.jobs.predictions import predictions_in
+
+_NEXT_KEY = re.compile(rb',"(\w+)":')
 
 
 class ChangeFilter:
@@ -35,18 +38,24 @@ class ChangeFilter:
 def state_of(result: bytes, header_length: int) -> Hashable:
     """The labels of a result and their counts. With no predictions, each result is a change."""
     try:
-        predictions = predictions_in(result, header_length)[0]
-        return _counts(predictions)
+        predictions, _, end = predictions_in(result, header_length)
+        following = _NEXT_KEY.match(result, end)
+        return _counts(predictions, [following[1].decode()] if following else [])
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None
 
 
-def _counts(predictions: list[dict[str, Any]]) -> Hashable:
-    """Every box or point counts. Of a classifier's ranking only the first does."""
-    located = [each for each in predictions if "box" in each or "point" in each]
+def _counts(predictions: list[dict[str, Any]], keys: Collection[str]) -> Hashable:
+    """Every box, point and class of a mask counts. Of a classifier's ranking only the first does.
+
+    `keys` are those beside the predictions.
+    """
+    if not predictions and ("embedding" in keys or "embeddings" in keys):
+        return None
+    located = [each for each in predictions if "mask" in keys or "box" in each or "point" in each]
     found: Counter[Hashable] = Counter()
     for each in located or predictions[:1]:
         then = each.get("then", {})
-        second = then.get("code") or _counts(then.get("predictions", []))
+        second = then.get("code") or _counts(then.get("predictions", []), then)
         found[each["label"] or each["index"], second] += 1
     return frozenset(found.items())

@@ -21,6 +21,10 @@ class ReplyTo(Protocol):
     def congested(self) -> bool:
         """While true, the job is not started. Call the queue's `pump` when that ends."""
 
+    @property
+    def can_publish(self) -> bool:
+        """False while `publish` should not be called, even though the answer would be kept."""
+
     def send_result(self, body: bytes, header_length: int) -> None:
         """`header_length` is the length of the JSON where bytes follow it, else 0."""
 

@@ -32,6 +32,10 @@ class MqttReply:
     def congested(self) -> bool:
         return self.session.congested
 
+    @property
+    def can_publish(self) -> bool:
+        return not self.session.congested
+
     def send_result(self, body: bytes, header_length: int) -> None:
         props = b""
         if header_length or self.correlation is not None:

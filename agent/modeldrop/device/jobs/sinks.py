@@ -51,6 +51,8 @@ class CaptureSink:
         ]
         if not (doubtful or (not found and random.random() < rule.empty_share)):
             return
+        if not job.reply_to.can_publish:
+            return
         if now >= self._day_ends:
             self._day_ends, self._left_bytes = now + _DAY_S, rule.bytes_per_day
             self._jpeg_bytes = 0
@@ -78,7 +80,7 @@ class CaptureSink:
         self._queue.pump()
 
     def _publish(self, reply_to: ReplyTo, model: str, about: dict[str, str], data: bytes) -> None:
-        if len(data) <= self._left_bytes and not reply_to.congested:
+        if len(data) <= self._left_bytes and reply_to.can_publish:
             self._left_bytes -= len(data)
             topic = self._topics.captures(self._device, model, secrets.token_hex(8))
             reply_to.publish(topic, data, qos=1, user=about)

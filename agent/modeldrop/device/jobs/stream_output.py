@@ -65,6 +65,10 @@ class StreamReply:
         """Frames are run while the broker is away, since the backlog bounds itself."""
         return not self._backlog and self._direct.congested
 
+    @property
+    def can_publish(self) -> bool:
+        return self._direct.can_publish
+
     def send_result(self, body: bytes, header_length: int) -> None:
         if self._changes:
             from modeldrop.device.jobs.changes import state_of
@@ -89,7 +93,7 @@ class StreamReply:
         self, topic: str, payload: bytes, qos: int | None = None, user: dict[str, str] | None = None
     ) -> None:
         """A label goes only with its result. Neither labels nor captures are spooled."""
-        if not (self._direct.congested or (self._withheld and qos is None)):
+        if self.can_publish and not (self._withheld and qos is None):
             self._direct.publish(topic, payload, qos, user)
 
     def _is_news(self, state: Hashable) -> bool:

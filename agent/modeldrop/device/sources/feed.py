@@ -1,22 +1,29 @@
 """One stream: the way from a source to one model's queue, and back."""
 
 import itertools
+import json
 import math
 import random
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from modeldrop.config.settings import ModelSettings, Stream
 from modeldrop.device.jobs.job import Job, ReplyTo
 from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.pool.pool import Pool
+from modeldrop.protocol.errors import Code
 from modeldrop.reader.messages import FULL_SIZE, Picture
-from modeldrop.worker.ipc import JobInfo
+from modeldrop.worker.ipc import Failure, JobInfo
 
-OnAnswer = Callable[["Feed", float, bool], None]
-"""Takes the time at which a job's input arrived, and whether the job succeeded."""
+OnAnswer = Callable[["Feed", float, Failure | None], None]
+"""Takes the time at which a job's input arrived, and its failure if it had one."""
+_OBSTACLES = {
+    "too_large": "the file is larger than max_job_bytes",
+    "not_permitted": "the daemon's user may not read the file, or it links out of the folder",
+}
 
 
 class Feed:
@@ -42,6 +49,17 @@ class Feed:
     def pool(self) -> Pool | None:
         queue = self._queues.get(self.stream.model)
         return queue.pool if queue and not queue.closed else None
+
+    @property
+    def is_deployed(self) -> bool:
+        queue = self._queues.get(self.stream.model)
+        return bool(queue and not (queue.closed and queue.closed.code == Code.UNKNOWN_MODEL))
+
+    @property
+    def is_loading(self) -> bool:
+        """At the start, and in a swap that unloads first. The queue then keeps what it is given."""
+        queue = self._queues.get(self.stream.model)
+        return bool(queue and not (queue.closed or queue.pool))
 
     @property
     def takes_pictures(self) -> bool:
@@ -79,7 +97,10 @@ class Feed:
             turn = math.floor((time.monotonic() - self._phase_s) * fps + 1e-6)
             self._due = (turn + 1) / fps + self._phase_s
         job, queue = self._job(payload, picture.arrived, picture.name), self._queue()
-        (queue.submit if picture.name else queue.submit_frame)(job)
+        if picture.obstacle:
+            job.fail(picture.obstacle, _OBSTACLES[picture.obstacle])
+        else:
+            (queue.submit if picture.name else queue.submit_frame)(job)
         return bool(job.held_bytes)
 
     def submit_sound(self, payload: bytes, arrived: float, parameters: dict[str, str]) -> None:
@@ -96,7 +117,7 @@ class Feed:
         parameters: dict[str, str] | None = None,
     ) -> Job:
         info = JobInfo(name or next(self._ids), arrived, None, parameters or None, self.name)
-        reply_to = _Observed(self._reply_to, lambda ok: self._done(self, arrived, ok))
+        reply_to = _Observed(self._reply_to, partial(self._done, self, arrived))
         self._jobs.append(Job(self.stream.model, self.name, payload, info, reply_to))
         return self._jobs[-1]
 
@@ -106,19 +127,24 @@ class _Observed:
     """A `ReplyTo` that also tells the source when its job is over."""
 
     inner: ReplyTo
-    done: Callable[[bool], None]
+    done: Callable[[Failure | None], None]
 
     @property
     def congested(self) -> bool:
         return self.inner.congested
 
+    @property
+    def can_publish(self) -> bool:
+        return self.inner.can_publish
+
     def send_result(self, body: bytes, header_length: int) -> None:
         self.inner.send_result(body, header_length)
-        self.done(True)
+        self.done(None)
 
     def send_error(self, body: bytes) -> None:
         self.inner.send_error(body)
-        self.done(False)
+        error = json.loads(body)
+        self.done(Failure(error["code"], error["error"]))
 
     def publish(
         self, topic: str, payload: bytes, qos: int | None = None, user: dict[str, str] | None = None

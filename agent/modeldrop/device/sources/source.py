@@ -18,7 +18,9 @@ from modeldrop.device.sources.feed import Feed
 from modeldrop.device.sources.listener import Listener
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.status import Problem, SourceHealth
+from modeldrop.protocol.text import printable
 from modeldrop.reader.messages import Alive, Kind, Opened, Picture, Sound, Want
+from modeldrop.worker.ipc import Failure
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,8 @@ class Source:
         self._counts: deque[tuple[float, int]] = deque()
         self._picture: Picture | None = None
         self._age_s: float | None = None
+        self._refusals: dict[Feed, str] = {}
+        """Why a model has taken nothing since its last result."""
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -153,10 +157,15 @@ class Source:
 
     def _distribute(self, picture: Picture, payload: bytes) -> bool:
         """Whether any model got it."""
-        now, feeds = time.monotonic(), [feed for feed in self._feeds if feed.takes_pictures]
-        feeds = [feed for feed in feeds if feed.least_side <= picture.least_side]
+        now = time.monotonic()
+        feeds = [feed for feed in self._picture_feeds() if feed.least_side <= picture.least_side]
         due = [feed for feed in feeds if picture.name or feed.next_picture_at() <= now]
         return sum(feed.submit_picture(picture, payload) for feed in due) > 0
+
+    def _picture_feeds(self) -> list[Feed]:
+        """A camera's frame would grow old while a model loads, but a folder's files wait for it."""
+        waits = bool(self._opened and self._opened.is_folder)
+        return [feed for feed in self._feeds if feed.takes_pictures or (waits and feed.is_loading)]
 
     def _ask(self) -> None:
         self._is_waking = False
@@ -167,7 +176,7 @@ class Source:
         if self._is_listening != any(each.is_listening for each in self._feeds.values()):
             self._is_listening = not self._is_listening
             self._reader.send(Kind.LISTEN, self._is_listening)
-        feeds = [feed for feed in self._feeds if feed.takes_pictures]
+        feeds = self._picture_feeds()
         times = [feed.next_picture_at() for feed in feeds]
         # Each picture in a folder goes to every model, so it waits for the slowest.
         at = (max if self._opened.is_folder else min)(times, default=math.inf)
@@ -175,23 +184,30 @@ class Source:
             self._asked = Want(at, max(feed.least_side for feed in feeds)), time.monotonic()
             self._reader.send(Kind.WANT, self._asked[0])
 
-    def _on_answer(self, feed: Feed, arrived: float, succeeded: bool) -> None:
-        if succeeded:
+    def _on_answer(self, feed: Feed, arrived: float, failure: Failure | None) -> None:
+        if failure is None:
             self._age_s = max(time.monotonic() - arrived, 0.0)
+            self._refusals.pop(feed, None)
         else:
             self._feeds[feed].job_failed()
+            # A bad file in a folder says nothing about the next one.
+            is_live = self._opened and not self._opened.is_folder
+            if is_live and failure.code in (Code.BAD_INPUT, Code.TOO_LARGE):
+                self._refusals.setdefault(feed, printable(failure.error[:300]))
         self.wake()
 
     def _mismatch(self, feed: Feed) -> Rejected | None:
         opened, model = self._opened, feed.stream.model
-        if opened and model not in self._queues:
-            return Rejected(Code.UNKNOWN_MODEL, f"it waits for {model}, which is not deployed here")
+        if opened and not feed.is_deployed:
+            return Rejected(Code.UNKNOWN_MODEL, f"it waits for {model}, which is not served here")
         if not (opened and feed.pool):
             return None
         if feed.takes_pictures and not opened.has_pictures:
             why = f"it has only sound, and the recipe of {model} has no [sound]"
         elif not (feed.takes_pictures or opened.has_sound):
             why = f"it has no sound, which {model} takes"
+        elif feed in self._refusals:
+            why = f"{model} refuses what it gives: {self._refusals[feed]}"
         else:
             return self._feeds[feed].problem
         return Rejected(Code.BAD_CONFIG, why)
