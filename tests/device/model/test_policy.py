@@ -212,6 +212,16 @@ def play(number):
     run_state_machine_as_test(seed(number)(lambda: Fleet()), settings=options)
 
 
+def test_revoking_a_key_undoes_the_change_of_interface_that_it_signed():
+    fleet = Fleet()
+    fleet.push((RELEASES[0], "all", "a", 0, 0))
+    fleet.push((RELEASES[4], "all", "b", 0, 0))
+    assert fleet.device.serving == RELEASES[4].digest
+    fleet.change_trust(("b", None))
+    fleet.device.finish_update()
+    assert fleet.device.serving == RELEASES[0].digest
+
+
 def test_every_history_keeps_the_promises(scale, tally):
     for number in range(runs := scale(1, 100)):
         play(number)

@@ -99,7 +99,8 @@ def must_keep_interface(state: ModelState, claim: Claim) -> bool:
     if serving is None or deployment.gates.interface_since > serving.sequence:
         return False
     if deployment.target == serving.target:
-        return True
+        # An older claim wins only once the newer one's key is revoked, which undoes its change too.
+        return deployment.sequence >= serving.sequence
     claims = state.verified_claims()
     left = newest_by_target(claims).get(serving.target)
     is_narrower = narrowness(deployment.target) > narrowness(serving.target)
