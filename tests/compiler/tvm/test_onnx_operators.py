@@ -25,6 +25,13 @@ def test_attention_with_layer_norm_and_shape_arithmetic(compiled, net):
     assert "einsum" not in operators(built)
 
 
+def test_a_product_whose_operands_broadcast_gets_tiles(compiled, net):
+    a, b = net.input("a", [1, 2, 5, 4]), net.input("b", [3, 2, 4, 1])
+    built = compiled(net.save(net.op("MatMul", a, b), net.op("MatMul", net.weights(3, 4), b)))
+    built.assert_agrees()
+    assert [k.name[:5] for k in built.kernels if "matmul" in k.operators] == ["tiled"] * 2
+
+
 def test_operators_that_the_standard_defines_by_simpler_ones(compiled, net):
     q, k, v = (net.input(name, [1, 2, 5, 4]) for name in "qkv")
     attended = net.op("Attention", q, k, v, is_causal=1)

@@ -14,6 +14,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 from modeldrop.compiler.importers import ADDED_TO_TVM
 from modeldrop.compiler.tvm import routines
 from modeldrop.compiler.tvm.graph import constant_of, dtype_of, require_sizes, shape_of
+from modeldrop.compiler.tvm.recast import contracted
 from modeldrop.compiler.tvm.refusal import refusing
 
 # Without a rule, TVM would go back to channels-first around each of these, and stay there.
@@ -129,22 +130,7 @@ class Importer(ONNXGraphImporter):  # type: ignore[misc]
                     return None
         if not set(left) ^ set(right) <= set(out):
             return None
-        batch = [axis for axis in left if axis in right and axis in out]
-        summed = [axis for axis in left if axis not in out]
-        rows = [axis for axis in left if axis not in right]
-        columns = [axis for axis in right if axis not in left]
-
-        def matrices(value: Any, term: str, *groups: list[str]) -> Any:
-            moved = relax.op.permute_dims(value, [term.index(axis) for axis in chain(*groups)])
-            return relax.op.reshape(moved, [math.prod(map(sizes.__getitem__, g)) for g in groups])
-
-        product = relax.op.matmul(
-            matrices(inputs[0], left, batch, rows, summed),
-            matrices(inputs[1], right, batch, summed, columns),
-        )
-        order = [*batch, *rows, *columns]
-        whole = relax.op.reshape(product, [sizes[axis] for axis in order])
-        return relax.op.permute_dims(whole, [order.index(axis) for axis in out]) if out else whole
+        return contracted(inputs[0], left, inputs[1], right, out, self.bb.normalize)
 
 
 def _setting(operand: Any, attribute: Any) -> list[Any] | None:

@@ -1,6 +1,8 @@
 """Rewrite operators that have no tiled kernel in terms of those that have one."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -134,12 +136,53 @@ def _power(node: Node, put: Emit) -> Any:
     return square if exponent.item() == 2 else put(relax.op.multiply(square, x))
 
 
+def _broadcast_product(node: Node, put: Emit) -> Any:
+    """Where only one operand has a batch axis, that axis joins its rows or its columns."""
+    (a, b), rank = node.args, len(shape_of(node.var) or ())
+    shapes = [shape_of(each) or () for each in (a, b)]
+    is_dense = constant_of(b) is not None and math.prod(shapes[1][:-2]) == 1
+    if min(map(len, shapes)) < 2 or shapes[0][:-2] == shapes[1][:-2] or is_dense:
+        return None
+    whole, operands = shape_of(node.var) or (), []
+    for value, shape, last in zip((a, b), shapes, (("m", "k"), ("k", "n")), strict=True):
+        padded = (1,) * (rank - len(shape)) + shape
+        kept = [axis for axis in range(rank - 2) if padded[axis] == whole[axis]]
+        sizes = [*(whole[axis] for axis in kept), *shape[-2:]]
+        operands += [put(relax.op.reshape(value, sizes)), [*map(str, kept), *last]]
+    a, left, b, right = operands
+    return contracted(a, left, b, right, [*map(str, range(rank - 2)), "m", "n"], put)
+
+
+def contracted(
+    a: Any, left: Sequence[str], b: Any, right: Sequence[str], out: Sequence[str], put: Emit
+) -> Any:
+    """An Einstein sum as one matrix product. The axes missing from `out` are in both operands."""
+    sizes = dict(zip([*left, *right], [*(shape_of(a) or ()), *(shape_of(b) or ())], strict=True))
+    batch = [axis for axis in left if axis in right and axis in out]
+    summed = [axis for axis in left if axis not in out]
+    rows = [axis for axis in left if axis not in right]
+    columns = [axis for axis in right if axis not in left]
+
+    def matrices(value: Any, term: Sequence[str], *groups: list[str]) -> Any:
+        moved = put(relax.op.permute_dims(value, [term.index(axis) for axis in chain(*groups)]))
+        return put(relax.op.reshape(moved, [math.prod(map(sizes.__getitem__, g)) for g in groups]))
+
+    first, second = (
+        matrices(a, left, batch, rows, summed),
+        matrices(b, right, batch, summed, columns),
+    )
+    order = [*batch, *rows, *columns]
+    whole = put(relax.op.reshape(put(relax.op.matmul(first, second)), [sizes[x] for x in order]))
+    return put(relax.op.permute_dims(whole, [order.index(axis) for axis in out])) if out else whole
+
+
 def leaky(x: Any, slopes: Any, put: Emit) -> Any:
     negative = put(relax.op.minimum(x, relax.const(0, "float32")))
     return relax.op.add(put(relax.op.multiply(negative, slopes)), put(relax.op.nn.relu(x)))
 
 
 _RULES: dict[str, Callable[[Node, Emit], Any]] = {
+    "matmul": _broadcast_product,
     "nn.conv1d": _conv1d,
     "nn.max_pool1d": _pool1d,
     "nn.avg_pool1d": _pool1d,
