@@ -87,9 +87,12 @@ _ONNX_TO_MNN = """
     Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze
     Upsample Where Xor raster_grad texture texture_mipmap
 """
-INLINED_FOR_TVM = ("Attention", "Celu", "LpNormalization", "RotaryEmbedding", "Swish")
+INLINED_FOR_TVM = ("Attention", "Celu", "RMSNormalization", "RotaryEmbedding", "Swish")
 """ONNX operators that are replaced by the standard's definition of them in simpler ones."""
-ADDED_TO_TVM = {"litert": ("TFLite_Detection_PostProcess",), "onnx": ("ConvInteger",)}
+ADDED_TO_TVM = {
+    "litert": ("TFLite_Detection_PostProcess",),
+    "onnx": ("ConvInteger", "LpNormalization"),
+}
 """Those that modeldrop imports itself."""
 IMPORTED = {
     "litert": {

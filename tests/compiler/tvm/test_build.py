@@ -107,3 +107,18 @@ def test_a_library_for_a_board_states_its_needs_and_is_not_loaded_here(build, tm
     assert {"asimd", "asimddp"} <= set(needs.cpu_features)
     with pytest.raises(Rejected, match="built for aarch64 and this is x86_64"):
         base.load(base.Source("tvm", {"model": str(out)}), 1)
+
+
+@pytest.mark.usefixtures("build")
+def test_a_failure_in_one_of_tvms_passes_names_the_operator():
+    from tvm import relax
+
+    from modeldrop.compiler.tvm.blame import blaming
+
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([1, 1, 2, 2], "float32"))
+    with builder.function("main", [x]):
+        both = builder.emit(relax.op.concat([x, x]))
+        builder.emit_func_output(relax.op.image.resize2d(both, (4, 4), method="unknown"))
+    module = builder.get()
+    with pytest.raises(Rejected, match=r"the operator image\.resize2d: "), blaming(module):
+        relax.transform.LegalizeOps()(module)

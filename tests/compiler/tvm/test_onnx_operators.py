@@ -33,9 +33,19 @@ def test_a_product_whose_operands_broadcast_gets_tiles(compiled, net):
 
 
 def test_operators_that_the_standard_defines_by_simpler_ones(compiled, net):
-    q, k, v = (net.input(name, [1, 2, 5, 4]) for name in "qkv")
-    attended = net.op("Attention", q, k, v, is_causal=1)
+    q, k = (net.input(name, [1, 2, 5, 4]) for name in "qk")
+    attended = net.op("Attention", q, k, net.weights(1, 2, 5, 4), is_causal=1)
     compiled(net.save(net.op("Swish", attended), opset=24)).assert_agrees()
+
+
+def test_normalisations_and_their_optional_results(compiled, net):
+    x = net.input("x", [1, 4, 3])
+    layer = net.op("LayerNormalization", x, net.weights(4, 3), axis=1)
+    net.nodes[-1].output.extend(["mean", "inverse"])
+    groups = net.op("GroupNormalization", x, net.weights(4), net.weights(4), num_groups=2)
+    units = [net.op("LpNormalization", net.op("Relu", x), p=p) for p in (1, 2)]
+    total = net.op("Sum", layer, "mean", "inverse", groups, *units)
+    compiled(net.save(total, opset=21)).assert_agrees()
 
 
 def test_padding_joins_the_convolution_and_other_modes_still_compile(compiled, net):
@@ -112,3 +122,14 @@ def test_a_size_that_depends_on_the_data_is_refused_by_name(build, net, tmp_path
     model = net.save(net.op("Cast", net.op(operator, x, *operands[operator]), to=1))
     with pytest.raises(Rejected, match=f"the operator {operator}: "):
         build(model, targets.resolve("native"), tmp_path / "out")
+
+
+def test_an_attribute_that_tvm_would_overlook_is_refused(build, net, tmp_path):
+    x = net.input("x", [1, 1, 4, 4])
+    smooth = net.op("Resize", x, "", net.constant([1, 1, 0.5, 0.5]), mode="linear", antialias=1)
+    with pytest.raises(Rejected, match=r"the operator Resize: .*antialias"):
+        build(net.save(smooth, opset=18), targets.resolve("native"), tmp_path / "out")
+    del net.nodes[:]
+    wider = net.op("ConvTranspose", x, net.weights(1, 1, 3, 3), strides=[2, 2], output_shape=[8, 8])
+    with pytest.raises(Rejected, match=r"the operator ConvTranspose: .*output_shape"):
+        build(net.save(wider), targets.resolve("native"), tmp_path / "out")

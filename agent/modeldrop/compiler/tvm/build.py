@@ -15,6 +15,7 @@ from tvm import relax
 from modeldrop.compiler.isolation import report_progress
 from modeldrop.compiler.tvm import from_tflite, prospects, routines
 from modeldrop.compiler.tvm.batches import items_are_independent, static_shape
+from modeldrop.compiler.tvm.blame import blaming
 from modeldrop.compiler.tvm.fusion import fuse_windows
 from modeldrop.compiler.tvm.generic import called, fuse_rest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
@@ -64,7 +65,7 @@ def build(model: Path, target: Target, out: Path, *, only_to_win: bool = False) 
     if only_to_win and not keeps_batch:
         refuse("a library that could race", "the batch's items depend on each other: give --shape")
     llvm, weights = llvm_target(target), Weights()
-    with refusing("the model"):
+    with blaming(module):
         module["main"] = module["main"].without_attr("params")
         module = simplify(expose_padding(module))
         compiled = _as_compiled(signature, module["main"])

@@ -26,9 +26,14 @@ def fold(model: Any, shapes: Mapping[str, Shape]) -> Any:
     used = {(node.domain, node.op_type) for node in model.graph.node}
     if defined := sorted(used & {("", name) for name in INLINED_FOR_TVM}):
         typed = onnx.shape_inference.infer_shapes(model)
+        typed.graph.value_info.extend(
+            onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+            for each in typed.graph.initializer
+        )
         inline = onnx.inliner.inline_selected_functions
         model = _optimise(inline(typed, defined, inline_schema_functions=True))
-    return model
+    # ONNX Runtime too replaces some operators by their definitions, but after it has folded.
+    return _optimise(model) if any(node.op_type == "Shape" for node in model.graph.node) else model
 
 
 def _optimise(model: Any) -> Any:

@@ -35,13 +35,17 @@ class Importer(ONNXGraphImporter):  # type: ignore[misc]
         rules: dict[str, Callable[[Any, Any], Any]] = {
             "Clip": self._clip,
             "ConvInteger": partial(self._on_integers, "Conv"),
+            "ConvTranspose": self._conv_transpose,
             "DequantizeLinear": partial(self._rescale, "DequantizeLinear"),
             "Einsum": self._einsum,
+            "LayerNormalization": self._layer_norm,
+            "LpNormalization": self._unit_length,
             "MatMulInteger": partial(self._on_integers, "MatMul"),
             "Max": partial(self._pairwise, relax.op.maximum),
             "Min": partial(self._pairwise, relax.op.minimum),
             "Pad": self._pad,
             "QuantizeLinear": partial(self._rescale, "QuantizeLinear"),
+            "Resize": self._resize,
             "Sum": partial(self._pairwise, relax.op.add),
             "TopK": self._top_k,
         }
@@ -80,6 +84,38 @@ class Importer(ONNXGraphImporter):  # type: ignore[misc]
             )
             settings = [relax.const(scale, dtype_of(settings[0])), relax.const(zero_point, "int32")]
         return relax.Call(call.op, [value, *settings], call.attrs)
+
+    def _conv_transpose(self, inputs: Any, attrs: Any) -> Any:
+        """The front end overlooks `output_shape`."""
+        result = super()._convert_operator("ConvTranspose", inputs, attrs, self.opset)
+        stated = tuple(attrs.get("output_shape", ()))
+        if stated and (shape_of(result) or ())[-len(stated) :] != stated:
+            raise ValueError("its padding must be given, and not follow from output_shape")
+        return result
+
+    def _resize(self, _: Any, attrs: Any) -> None:
+        """The front end overlooks `antialias`."""
+        if attrs.get("antialias"):
+            raise ValueError("it has no kernel for antialias")
+
+    def _layer_norm(self, inputs: Any, attrs: Any) -> Any:
+        """The front end gives zeros for the optional mean and inverse deviation."""
+        if attrs["tvm_custom"]["num_outputs"] == 1:
+            return None
+        x, rank = inputs[0], inputs[0].ty.ndim
+        axes = list(range(attrs.get("axis", -1) % rank, rank))
+        least = relax.const(attrs.get("epsilon", 1e-5), dtype_of(x))
+        inverse = relax.op.rsqrt(relax.op.add(relax.op.variance(x, axes, keepdims=True), least))
+        normal = super()._convert_operator("LayerNormalization", inputs, attrs, self.opset)[0]
+        return relax.Tuple([normal, relax.op.mean(x, axes, keepdims=True), inverse])
+
+    def _unit_length(self, inputs: Any, attrs: Any) -> Any:
+        x, is_euclidean = inputs[0], attrs.get("p", 2) == 2
+        parts = relax.op.square(x) if is_euclidean else relax.op.abs(x)
+        total = relax.op.sum(parts, attrs.get("axis", -1), keepdims=True)
+        least = relax.const(np.finfo(dtype_of(x)).tiny, dtype_of(x))  # Zeros stay zeros.
+        length = relax.op.sqrt(total) if is_euclidean else total
+        return relax.op.divide(x, relax.op.maximum(length, least))
 
     def _pairwise(self, operator: Callable[[Any, Any], Any], inputs: Any, _: Any) -> Any:
         """The front end would stack the operands, and reduce the stack."""
