@@ -17,7 +17,7 @@ from modeldrop.compiler.inspection import inspect
 from modeldrop.compiler.isolation import isolated
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import Platform
-from modeldrop.runtimes.base import Source
+from modeldrop.runtimes.base import Source, load_on_other_kernels
 from rigs import models, variants
 
 
@@ -141,6 +141,23 @@ def test_one_wrong_element_is_noticed_in_an_output_of_any_size(tmp_path, size):
     factors[7] = 1.02
     with pytest.raises(Rejected, match="output y differs"):
         compare(source, scaled("wrong", factors), "onnx")
+
+
+def test_only_a_quantised_onnx_model_has_other_kernels_and_damage_still_shows(tmp_path):
+    def rounding(name, factor):
+        nodes = [
+            ("QuantizeLinear", ["x", "scale"], ["steps"]),
+            ("DequantizeLinear", ["steps", "scale"], ["rounded"]),
+            ("Mul", ["rounded", "factor"], ["y"]),
+        ]
+        weights = {"scale": np.float32(0.01), "factor": np.float32(factor)}
+        return variants.onnx_model(tmp_path / name, nodes, {"x": [1, 99]}, {"y": [1, 99]}, weights)
+
+    source, plain = rounding("source", 2), variants.onnx_affine(tmp_path / "plain", 2, 1)
+    others = [load_on_other_kernels(Source("onnx", {"model": str(p)})) for p in (source, plain)]
+    assert [model is not None for model in others] == [True, False]
+    with pytest.raises(Rejected, match="output y differs"):
+        compare(source, rounding("wrong", 2.2), "onnx")
 
 
 def test_another_interface_is_noticed(tmp_path):

@@ -1,7 +1,7 @@
 """Holds a compiled variant against its source, on made-up inputs. It belongs in a child process.
 
 No fixed tolerance suits every model: healthy int8 kernels differ by dozens of steps, float ones by
-a millionth. So the source is also run on nudged inputs and, in LiteRT, on other kernels, and the
+a millionth. So the source is also run on nudged inputs and, if quantised, on other kernels, and the
 variant may stray a few times as far as the source strays from itself.
 
 An acceptance sample keeps only a sketch of each output. Here both outputs are at hand, so every

@@ -30,6 +30,7 @@ _DATATYPES = {f"tensor({name.lower()})": name for name in DTYPES} | {
 }
 # What ZipMap makes of a classifier's probabilities: for each item, a map from class to probability.
 _CLASS_MAPS = ("seq(map(int64,tensor(float)))", "seq(map(string,tensor(float)))")
+_QUANTISERS = (b"QuantizeLinear", b"DynamicQuantizeLinear")
 _FATAL_ONLY = 4
 _LARGE_BYTES, _ENCODING_BYTES = 256 << 10, 64 << 20
 _NO_MEMORY = re.compile("Failed to allocate memory|bad_alloc|bad allocation")
@@ -39,14 +40,33 @@ def load(source: Source, threads: int) -> "ONNXModel":
     return ONNXModel(source.files["model"], threads)
 
 
+def load_on_other_kernels(source: Source) -> "ONNXModel | None":
+    """A quantised model with no operators fused, which shows how far rounding moves it. Else None.
+
+    The numbers are fields of ONNX's schema: graph, node and operator.
+    """
+    path = source.files["model"]
+    with (
+        Path(path).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        try:
+            used = {data[name] for name in _fields(data, slice(0, len(data)), 7, 1, 4)}
+        except IndexError:  # ONNX Runtime's own format
+            return None
+    return None if used.isdisjoint(_QUANTISERS) else ONNXModel(path, 1, fused=False)
+
+
 class ONNXModel:
     """ONNX Runtime's errors share no base class but Exception."""
 
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, threads: int, *, fused: bool = True) -> None:
         self._api, self._path = _import_runtime(), path
         options = self._options = self._api.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
+        if not fused:
+            options.graph_optimization_level = self._api.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Threads may spin between operators, but not between jobs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
