@@ -12,7 +12,7 @@ from av.container import InputContainer
 from modeldrop.protocol.errors import Code, ModeldropError, Unavailable
 from modeldrop.reader.messages import Kind, Open, Opened
 from modeldrop.reader.parent import ALIVE_S, Parent
-from modeldrop.reader.sound import Sound
+from modeldrop.reader.sound import Sound, joined
 from modeldrop.reader.video import Packet, Video
 
 _FORMATS = {"rtsp": "rtsp", "v4l2": "v4l2", "alsa": "alsa"}
@@ -94,7 +94,9 @@ class Media:
         video, audio = streams_of(container)
         packets = _packets(container, list(filter(None, (video, audio))), is_snapshot)
         count, is_first = 0, self._kind == "file"
-        for packet in self._in_real_time(packets) if self._kind == "file" else packets:
+        if self._kind in ("file", "alsa"):
+            packets = self._in_real_time(packets) if self._kind == "file" else joined(packets)
+        for packet in packets:
             count += 1
             if packet.stream.type == "audio":
                 self._sound.add(packet)

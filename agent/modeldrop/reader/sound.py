@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import av
@@ -11,6 +12,25 @@ from modeldrop.reader.messages import Kind
 from modeldrop.reader.parent import Parent
 
 _CHUNK_S = 0.05
+
+
+def joined(packets: Iterator["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
+    """Longer packets of raw samples, each of which ends where the timestamps jump.
+
+    FFmpeg reads a sound card in its shortest period, often 1 ms. Decoding each by itself would
+    take much of a small board's CPU.
+    """
+    first, samples, start, span = None, bytearray(), 0, 0
+    for packet in packets:
+        if first is not None and not 0 <= (packet.pts or 0) - start < span:
+            whole: av.Packet[Any] = av.Packet(bytes(samples))
+            whole.stream, whole.time_base, whole.pts = first.stream, first.time_base, start
+            yield whole
+            first = None
+        if first is None:
+            first, samples, start = packet, bytearray(), packet.pts or 0
+            span = round(_CHUNK_S / packet.time_base)
+        samples += memoryview(packet)
 
 
 class Sound:

@@ -19,6 +19,7 @@ from modeldrop.fleet.inference.video import frames_in
 from modeldrop.protocol.errors import Rejected
 from modeldrop.reader.display import View
 from modeldrop.reader.pixels import as_job
+from modeldrop.reader.sound import joined
 from modeldrop.tools import enroll, source_access
 from modeldrop.tools.doctor.files import check_streams
 from modeldrop.tools.doctor.sources import check_sources
@@ -236,3 +237,18 @@ def test_predict_answers_each_frame_of_a_video_and_draws_it(fleet, tmp_path):
     assert [frame.time for frame in drawn] == pytest.approx([n / 25 for n in range(25)])
     change = np.abs(drawn[-1].to_ndarray(format="rgb24") - np.asarray(quadrants(), int))
     assert change[:8, :30].mean() > 30 > 5 > change[40:, :40].mean()
+
+
+def test_sound_card_s_short_packets_are_joined_up_to_each_gap(tmp_path):
+    ramp, starts = np.arange(3200, dtype=np.int16), [*range(0, 1120, 16), *range(9000, 11080, 16)]
+    with av.open(tmp_path / "card.nut", "w") as card:
+        stream = card.add_stream("pcm_s16le", 16000, layout="mono")
+        for start, samples in zip(starts, ramp.reshape(-1, 1, 16), strict=True):
+            frame = av.AudioFrame.from_ndarray(samples, "s16", "mono")
+            frame.sample_rate, frame.pts = 16000, start
+            card.mux(stream.encode(frame))
+    with av.open(tmp_path / "card.nut") as card:
+        frames = [f for p in joined(p for p in card.demux() if p.size) for f in p.decode()]
+    spans = [(round(frame.time * 16000), frame.samples) for frame in frames]
+    assert spans == [(0, 800), (800, 320), (9000, 800), (9800, 800)]
+    assert list(np.hstack([frame.to_ndarray()[0] for frame in frames])) == list(range(2720))
