@@ -1,13 +1,18 @@
 """The real speed set: models as their makers export them, each with a photograph or a sound."""
 
+import contextlib
 import os
 import subprocess
 import wave
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.environments import python_for
 from benchmarks.rig import SCRIPTS, Rig
+from benchmarks.specimens import apart
+
+_CONVERT_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -81,11 +86,47 @@ def prepare(model: RealModel, path: Path, exports: Path, folder: Path) -> Path:
     return shapes.fix(report, {"": shape}, folder).path
 
 
+def for_peers(source: Path, folder: Path) -> dict[str, Path]:
+    """Converted once, and kept in `folder`. A file is absent if its converter failed."""
+    is_onnx = source.suffix == ".onnx"
+    if not folder.exists():
+        (draft := folder.with_name(f"{folder.name}.draft")).mkdir(parents=True, exist_ok=True)
+        apart(_to_mnn, source, draft / "model.mnn")
+        if is_onnx:
+            _to_ncnn(source, draft)
+        draft.rename(folder)
+    return {"mnn": folder / "model.mnn"} | (
+        {"ncnn": folder / "model.ncnn.param"} if is_onnx else {}
+    )
+
+
+def _to_mnn(source: Path, out: Path) -> None:
+    """Without `compile`'s check, which is stricter than a peer needs."""
+    from modeldrop.compiler import converters, inspection, isolation
+    from modeldrop.protocol.errors import Code, Rejected
+
+    call = partial(converters.to_mnn, source, inspection.inspect(source), out)
+    with contextlib.suppress(Rejected):
+        isolation.isolated("MNN's converter", Code.COMPILE_FAILED, _CONVERT_TIMEOUT_S, call)
+
+
+def _to_ncnn(source: Path, folder: Path) -> None:
+    (folder / "model.onnx").unlink(missing_ok=True)
+    (folder / "model.onnx").symlink_to(source)
+    # Its Python wrapper would import PyTorch.
+    (program,) = python_for("peers").parents[1].glob("lib/*/site-packages/pnnx/pnnx")
+    command = [program, "model.onnx", "fp16=0"]
+    subprocess.run(command, cwd=folder, capture_output=True, timeout=_CONVERT_TIMEOUT_S)
+    for path in folder.iterdir():
+        if not path.name.startswith(("model.ncnn.", "model.mnn")):
+            path.unlink()
+
+
 def distance(model: RealModel, reference: Path, answer: Path) -> float:
     """The worst output's distance from the reference, as a share of its size."""
     import numpy as np
 
-    def apart(ours: np.ndarray, theirs: np.ndarray) -> float:
+    def between(ours: np.ndarray, theirs: np.ndarray) -> float:
         pair = [each.reshape(ours.shape).astype(float) for each in (ours, theirs)]
         wanted, got = (each[0, 0] if model.is_ranked and each.ndim > 1 else each for each in pair)
         # A quantised tensor's zero is its commonest value.
@@ -95,6 +136,6 @@ def distance(model: RealModel, reference: Path, answer: Path) -> float:
     # Not every runtime keeps the outputs' names or order.
     found = list(np.load(answer).values())
     return max(
-        min((apart(ours, theirs) for theirs in found if theirs.size == ours.size), default=np.inf)
+        min((between(ours, theirs) for theirs in found if theirs.size == ours.size), default=np.inf)
         for ours in np.load(reference).values()
     )

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import contenders, real_models
-from benchmarks.environments import python_for
 from benchmarks.real_models import MODELS, RealModel
 from benchmarks.report import Goal, ratios
 from benchmarks.rig import CPUS, MODELDROP, Rig
@@ -18,7 +17,6 @@ from benchmarks.timing import interleave
 
 _THREADS = (1, 2)[:CPUS]
 _SLICE_S, _SLICES_A_ROUND, _SPIN_S = 0.15, 2, 0.03
-_PNNX_TIMEOUT_S = 600
 _MOST_APART = {False: 0.002, True: 0.1}
 """By whether the model is quantised. A device allows its variants as much."""
 _PEER_MOST_APART = 0.3
@@ -64,15 +62,13 @@ def _measure(rig: Rig, model: RealModel) -> dict[int, float]:
         rig.corpus_file("../exports/pets.jpg").parent,
     )
     source = apart(real_models.prepare, model, exported, exports, folder)
-    if not (built := _compile(rig, source, "tvm", folder)):
+    if not (built := _compile(rig, source, folder / "model.tvm")):
         return {}
     _judge_library(rig, model, source, built)
     own = "onnx" if source.suffix == ".onnx" else "litert"
     files = {own: source, "tvm": Path(built["file"]), "openvino": source}
-    if converted := _compile(rig, source, "mnn", folder):
-        files["mnn"] = Path(converted["file"])
-    if own == "onnx":
-        files["ncnn"] = _for_ncnn(rig, model, exported, source)
+    kept = rig.options.speed_set / "peers" / f"{model.name}-{exported.stat().st_mtime_ns}"
+    files |= real_models.for_peers(source, kept)
     probes = {}
     for runtime, path in files.items():
         probes |= _start(rig, model, runtime, path, folder / f"{own}-1.npz")
@@ -90,14 +86,17 @@ def _measure(rig: Rig, model: RealModel) -> dict[int, float]:
     }
 
 
-def _compile(rig: Rig, source: Path, to: str, folder: Path) -> dict[str, Any] | None:
-    command = [*MODELDROP, "compile", source, "--to", to, "-o", folder / f"model.{to}", "--json"]
+def _compile(rig: Rig, source: Path, out: Path) -> dict[str, Any] | None:
+    command = [*MODELDROP, "compile", source, "--to", "tvm", "-o", out, "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        lines = [line for line in done.stderr.splitlines() if line.strip()]
-        rig.report.note(f"No {_TITLES[to]}: {' '.join(lines[-1:]):.160}")
+        rig.report.note(f"No TVM: {_last_line(done.stderr)}")
         return None
     return dict(json.loads(done.stdout))
+
+
+def _last_line(text: str) -> str:
+    return "".join(text.strip().splitlines()[-1:])[:300]
 
 
 def _judge_library(rig: Rig, model: RealModel, source: Path, built: dict[str, Any]) -> None:
@@ -111,40 +110,25 @@ def _judge_library(rig: Rig, model: RealModel, source: Path, built: dict[str, An
     rig.report.figure("the library's size / the source's", [size], "x", *goals)
 
 
-def _for_ncnn(rig: Rig, model: RealModel, exported: Path, source: Path) -> Path:
-    """Converted once, and kept with the speed set. The file is absent if pnnx fails."""
-    folder = rig.options.speed_set / "ncnn" / f"{model.name}-{exported.stat().st_mtime_ns}"
-    if not folder.exists():
-        (draft := folder.with_suffix(".draft")).mkdir(parents=True, exist_ok=True)
-        (draft / "model.onnx").unlink(missing_ok=True)
-        (draft / "model.onnx").symlink_to(source)
-        # Its Python wrapper would import PyTorch.
-        (program,) = python_for("peers").parents[1].glob("lib/*/site-packages/pnnx/pnnx")
-        command = [program, "model.onnx", "fp16=0"]
-        subprocess.run(command, cwd=draft, capture_output=True, timeout=_PNNX_TIMEOUT_S)
-        for path in draft.iterdir():
-            if not path.name.startswith("model.ncnn."):
-                path.unlink()
-        draft.rename(folder)
-    return folder / "model.ncnn.param"
-
-
 def _start(
     rig: Rig, model: RealModel, runtime: str, path: Path, reference: Path
 ) -> dict[tuple[str, int], contenders.Probe]:
     """A process for each number of threads. None of a peer that fails, or answers wrongly."""
     answers = {threads: reference.with_name(f"{runtime}-{threads}.npz") for threads in _THREADS}
     tensor = reference.with_name("input.npy")
+    if not path.exists():
+        rig.report.note(f"No {_TITLES[runtime]}: its converter fails on this model")
+        return {}
     try:
         probes = {
             (runtime, threads): contenders.peer(rig, runtime, path, threads, tensor, answer)
             for threads, answer in answers.items()
         }
     except SystemExit:
-        if runtime not in ("openvino", "ncnn"):
+        if runtime not in ("openvino", "ncnn", "mnn"):
             raise
-        said = (rig.folder / "peer.log").read_text(errors="replace").strip().splitlines()[-1:]
-        rig.report.note(f"No {_TITLES[runtime]}: {' '.join(said):.160}")
+        said = (rig.folder / "peer.log").read_text(errors="replace")
+        rig.report.note(f"No {_TITLES[runtime]}: {_last_line(said)}")
         return {}
     distance = max(apart(real_models.distance, model, reference, a) for a in answers.values())
     if runtime == "tvm":
