@@ -52,7 +52,8 @@ def with_variants(
         paths = optimize(source.path, platforms, scratch, note, progress, runtimes)
         return list(map(inspect, paths))
 
-    has_library = any(report.runtime == "tvm" for report in given[1:])
+    # A library from plain TVM has no description, and may take any size.
+    has_library = any(report.runtime == "tvm" and report.description for report in given[1:])
     is_wanted = has_library or any("tvm" in each.runtimes for each in platforms or ())
     shapes = recipe_shapes(given[0], recipe) if is_wanted else {}
     fixed = None
