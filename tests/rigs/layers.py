@@ -103,6 +103,13 @@ class Layers:
     def add(self, x, y):
         return self.op("ADD", [x, y], self.shape(x), (1 / 40, 11), "AddOptions")
 
+    def transpose(self, x, *axes):
+        shape = [self.shape(x)[axis] for axis in axes]
+        return self.op("TRANSPOSE", [x, self.graph.constant(axes, "int32")], shape)
+
+    def softmax(self, x):
+        return self.op("SOFTMAX", [x], self.shape(x), (1 / 256, -128), "SoftmaxOptions", beta=1)
+
     def save(self, path, *outputs):
         self.graph.raw.outputs = list(outputs)
         return self.model.save(path)
@@ -123,8 +130,36 @@ def quantised(path, dtype):
         net.conv(net.channels(x, 1, 11), 22, (3, 2), stride=2, groups=None),
         net.add(net.silu(net.conv(x, 20, (1, 1))), net.channels(x, 8, 20)),
         net.silu(picture),
+        net.transpose(net.input("plane", [1, 5, 43, 21]), 0, 3, 1, 2),
+        net.softmax(net.channels(x, 3, 7)),
         net.dense(net.input("rows", [3, 37]), 3),
         *([net.conv(x, 12, (1, 2), groups=2)] if dtype == "int8" else []),
+    )
+
+
+def dynamic_range(path):
+    net = Layers("float32", narrow=True)
+    x = net.input("x", [2, 5, 7, 22])
+    return net.save(
+        path,
+        net.conv(net.concat(net.channels(x, 3, 5), x), 21, (3, 3)),
+        net.conv(net.concat(x, net.channels(x, 0, 1)), 50, (1, 1)),
+        net.dense(net.input("rows", [3, 131]), 9),
+    )
+
+
+def floats(path):
+    """Two layers for Winograd's two forms, and others that read or rearrange parts of tensors."""
+    net = Layers("float32")
+    x, small = net.input("x", [2, 15, 14, 53]), net.input("small", [4, 6, 6, 48])
+    joined = net.concat(net.channels(x, 40, 9), x)
+    return net.save(
+        path,
+        net.add(net.silu(net.conv(net.channels(x, 2, 51), 45, (3, 3))), net.channels(x, 8, 45)),
+        net.conv(small, 48, (3, 3)),
+        net.conv(joined, 6, (1, 2)),
+        net.transpose(net.concat(net.channels(x, 1, 3), net.channels(x, 30, 21)), 0, 3, 1, 2),
+        net.softmax(net.channels(x, 3, 37)),
     )
 
 
@@ -139,7 +174,7 @@ def job(signature):
     }
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, tolerance=2e-5):
     """Quantised outputs may be a step off, where a sum lies halfway between two."""
     assert list(actual) == list(expected)
     for name, array in expected.items():
@@ -147,7 +182,7 @@ def assert_close(actual, expected):
         assert len(np.unique(array)) > array.size**0.5 / 2, f"{name} is saturated"
         difference = np.abs(actual[name].astype(np.float64) - array)
         if array.dtype.kind == "f":
-            assert difference.max() <= 1e-4 * np.abs(array).max(), name
+            assert difference.max() <= tolerance * np.abs(array).max(), name
         else:
             assert difference.max() <= 1, name
             assert difference.mean() < 0.03, name

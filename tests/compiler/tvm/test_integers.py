@@ -32,7 +32,20 @@ def test_layers_are_within_a_step_of_litert_s(compiled, tmp_path, scale, dtype, 
     assert [k.name.partition("_")[0] for k in products] == ["integer"] * (6 + (dtype == "int8"))
     fused = {name for kernel in library.kernels for name in kernel.operators}
     assert "lookup" in fused
-    assert not fused & {"sigmoid", "pad", "concatenate", "strided_slice"}
+    assert not fused & {"sigmoid", "pad", "concat", "concatenate", "strided_slice"}
+
+
+@pytest.mark.parametrize("target", ["native", "x86-64"])
+def test_dynamic_range_layers_quantise_their_inputs_as_litert_does(
+    compiled, tmp_path, scale, target
+):
+    if target != "native" and scale(True, this_cpu()[0] != "x86_64"):
+        pytest.skip("only with --full, on x86")
+    library = compiled(layers.dynamic_range(tmp_path / "model.tflite"), target)
+    assert sum(kernel.name.startswith("integer_") for kernel in library.kernels) == 3
+    assert_close(library)
+    silence = {name: np.zeros_like(x) for name, x in layers.job(library.signature).items()}
+    library.assert_agrees(silence)
 
 
 def test_a_library_is_little_larger_than_its_8_bit_weights(compiled, tmp_path):

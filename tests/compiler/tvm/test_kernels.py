@@ -8,7 +8,7 @@ import pytest
 
 from modeldrop.compiler.tvm import targets
 from modeldrop.runtimes.tvm_library import this_cpu
-from rigs import models
+from rigs import layers, models
 
 
 def operators(library):
@@ -40,6 +40,31 @@ def test_windows_are_right_at_every_vector_width(compiled, net, target):
     )
     library.assert_agrees()
     assert sum(kernel.name.startswith("tiled_") for kernel in library.kernels) == 9
+
+
+def test_winograd_s_forms_and_parts_of_tensors_need_no_copies(compiled, tmp_path):
+    library = compiled(layers.floats(tmp_path / "model.tflite"))
+    job = layers.job(library.signature)
+    layers.assert_close(library.model.infer(job, ""), library.source.infer(job, ""))
+    kinds = sorted(re.split(r"[_\d]", kernel.name)[0] for kernel in library.kernels)
+    assert kinds == ["move", "rows", *["tiled"] * 3, *["winograd"] * 4]
+
+
+def test_a_chain_of_moves_is_one_kernel_unless_no_loops_fit_it(compiled, net):
+    x = net.input("x", [1, 3, 38, 46])
+    blocks = net.op("Reshape", x, net.constant([3, 19, 2, 23, 2], "int64"))
+    blocks = net.op("Transpose", blocks, perm=[1, 3, 4, 2, 0])
+    bounds = (net.constant([n], "int64") for n in (1, 99, 3, 2))
+    odd = net.op("Transpose", net.op("Slice", x, *bounds), perm=[0, 1, 3, 2])
+    library = compiled(
+        net.save(
+            net.op("Gather", blocks, net.constant([2, 1, 0], "int64"), axis=4),
+            net.op("Concat", odd, net.input("y", [1, 3, 23, 33]), odd, axis=3),
+            net.op("Gather", x, net.constant([2, 0, 0, 1, 2], "int64"), axis=1),
+        )
+    )
+    library.assert_agrees(atol=0)
+    assert sorted(kernel.name[:4] for kernel in library.kernels) == ["move", "move", "take"]
 
 
 def test_five_elementwise_operators_become_one_kernel(compiled, net):

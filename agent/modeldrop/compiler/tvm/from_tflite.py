@@ -14,7 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tvm.relax.frontend.tflite.tflite_frontend import from_tflite
 
 from modeldrop.compiler.importers import ADDED_TO_TVM, NOT_IN_TVMS_RUNTIME, SIZED_BY_DATA
-from modeldrop.compiler.tvm.graph import Shape
+from modeldrop.compiler.tvm.graph import DYNAMIC_RANGE, Shape
 from modeldrop.compiler.tvm.refusal import refuse, refusing
 from modeldrop.compiler.tvm.tflite_operators import Converter
 from modeldrop.runtimes.base import Array, Signature
@@ -40,8 +40,10 @@ def read(path: Path, shapes: Mapping[str, Shape], signature: Signature) -> Any:
                 tensor.name = f"t{index}"
         _fold_shapes(model)
         _state_multipliers(model)
+        is_dynamic = bool(_dynamic_range(model))
         _dequantize_weights(model)
-        return from_tflite(tflite.Model.GetRootAsModel(_pack(model), 0), op_converter=Converter)
+        module = from_tflite(tflite.Model.GetRootAsModel(_pack(model), 0), op_converter=Converter)
+    return module.with_attr(DYNAMIC_RANGE, True) if is_dynamic else module
 
 
 def _name(model: Any, operator: Any) -> str:

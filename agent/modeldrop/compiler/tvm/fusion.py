@@ -4,8 +4,8 @@ from typing import Any
 
 from tvm import relax
 
-from modeldrop.compiler.tvm import elementwise, tables, window
-from modeldrop.compiler.tvm.graph import Node, readers, rewrite, shape_of, tidy
+from modeldrop.compiler.tvm import elementwise, moves, rows, tables, window
+from modeldrop.compiler.tvm.graph import DYNAMIC_RANGE, Node, readers, rewrite, shape_of, tidy
 from modeldrop.compiler.tvm.layers import Layers
 from modeldrop.compiler.tvm.pieces import splits_as_slices
 from modeldrop.compiler.tvm.quantised import keep_in_bytes
@@ -17,14 +17,14 @@ def fuse_windows(
     module: Any, target: Target, weights: Weights
 ) -> tuple[Any, dict[str, tuple[str, ...]]]:
     """The new module, and the operators in each kernel that it gained. Adds to `weights`."""
-    layers = Layers(target, weights)
+    layers = Layers(target, weights, is_dynamic=DYNAMIC_RANGE in (module.attrs or ()))
 
     def fuse(nodes: list[Node]) -> list[Node]:
         read_by, makers = readers(nodes), {node.var: node for node in nodes}
         claimed: set[Node] = set()
         calls: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
-            if found := window.match(node):
+            if (found := window.match(node)) or rows.matches(node):
                 chain = _chain(node, nodes[position + 1 :], read_by, claimed)
                 claimed.update(chain)
                 # The kernels stand where the chain ended, so all that they read exists by then.
@@ -33,10 +33,19 @@ def fuse_windows(
                 calls[node] = layers.write_lookup(node)
         return [new for node in nodes for new in calls.get(node, [] if node in claimed else [node])]
 
+    def join_moves(nodes: list[Node]) -> list[Node]:
+        ends, inner = moves.ends_of_chains(nodes, readers(nodes))
+        for node in ends:
+            if found := moves.plan(node, inner):
+                node.value = layers.write_move(node, *found)
+        return nodes
+
     module = keep_in_bytes(tidy(rewrite(module, splits_as_slices)), target)
-    module = rewrite(module, fuse)
-    module.update(layers.builder.get())
-    return tidy(module), layers.operators
+    for step in (fuse, join_moves):
+        module = rewrite(module, step)
+        module.update(layers.builder.get())
+        module = tidy(module)
+    return module, layers.operators
 
 
 def _chain(

@@ -11,6 +11,8 @@ from modeldrop.runtimes.base import Array
 
 Shape = tuple[int, ...]
 BYTES = ("int8", "uint8")
+DYNAMIC_RANGE = "dynamic_range"
+"""A module has this attribute if its source quantises the float inputs of 8-bit layers."""
 
 
 @dataclass(eq=False)

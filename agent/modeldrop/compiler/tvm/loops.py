@@ -108,6 +108,12 @@ def load(buffer: Any, start: Any, lanes: int = 1) -> Any:
     return tirx.BufferLoad(buffer, [_span(start, lanes)])
 
 
+def prefetch(buffer: Any, at: Any) -> Any:
+    """Into the second cache. An address beyond the buffer does no harm."""
+    address = tirx.address_of(load(buffer, at))
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+
+
 def store(buffer: Any, start: Any, value: Any, lanes: int = 1) -> Any:
     return tirx.BufferStore(buffer, value, [_span(start, lanes)])
 
@@ -129,6 +135,15 @@ def pick(vector: Any, lanes: Sequence[int]) -> Any:
     # A shuffle may not give more lanes than it takes.
     copies = [vector] * -(-len(lanes) // lanes_of(vector))
     return tirx.Shuffle(copies, [index(lane) for lane in lanes])
+
+
+def fold(statements: list[Any], vector: Any, join: Callable[[Any, Any], Any]) -> Any:
+    """Join all its lanes, of which it has a power of two."""
+    value, count = bind(statements, "lanes", vector), lanes_of(vector)
+    while count := count // 2:
+        halves = (pick(value, range(first, first + count)) for first in (0, count))
+        value = bind(statements, "lanes", join(*halves))
+    return value
 
 
 def _span(start: Any, lanes: int) -> Any:

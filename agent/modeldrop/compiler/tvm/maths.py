@@ -12,12 +12,15 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from modeldrop.compiler.tvm.loops import bind, cast, like, sequence
+from modeldrop.compiler.tvm.loops import bind, like, sequence
 
 _LN2_HIGH = 0.693359375  # Few enough bits that a multiple of it is exact.
 # Adding 1.5 * 2**23 rounds a float to a whole number, and leaves that in its lowest bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
+_EXPONENT_BIAS = 127
 _EXP_UNDERFLOWS, _EXP_OVERFLOWS = -86.5, 89.0
+# Fitted for the least relative error, 9e-08, where |x| <= log(2) / 2.
+_EXP_TERMS = (1, 0.999999707, 0.499991487, 0.166676372, 0.0418980451, 0.0082902934)
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
 _ERF_TERMS = (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -75,25 +78,35 @@ def _polynomial(x: Any, terms: Sequence[float]) -> Any:
     return total
 
 
-def _exp(keep: Keep, x: Any) -> Any:
-    """2**n * exp(r), with r small. Each comparison is false for NaN, which so passes through."""
+def _bounded(keep: Keep, x: Any, low: float, high: float) -> Any:
+    """Each comparison is false for NaN, which so passes through."""
+    x = keep(tirx.Select(like(x, low) > x, like(x, low), x))
+    return keep(tirx.Select(like(x, high) < x, like(x, high), x))
+
+
+def _exp_parts(keep: Keep, x: Any, halved: bool = False) -> tuple[Any, Any]:
+    """exp(r) and 2**n, whose product is exp(x), with r small. 2**n must fit a float."""
     floats = str(x.ty.dtype)
-    low, high = like(x, _EXP_UNDERFLOWS), like(x, _EXP_OVERFLOWS)
-    y = keep(tirx.Select(x < low, low, tirx.Select(x > high, high, x)))
-    rounded = y * like(y, 1 / math.log(2)) + like(y, _ROUNDER)
-    bits = keep(tirx.reinterpret(floats.replace("float", "int"), rounded))
-    n = keep(bits - like(bits, _ROUNDER_BITS))
-    whole = keep(cast(n, "float32"))
-    r = keep(whole * like(y, -_LN2_HIGH) + y)
-    r = keep(whole * like(y, _LN2_HIGH - math.log(2)) + r)
+    rounded = keep(x * like(x, 1 / math.log(2)) + like(x, _ROUNDER + _EXPONENT_BIAS - halved))
+    whole = keep(rounded - like(x, _ROUNDER + _EXPONENT_BIAS - halved))
+    r = keep(whole * like(x, -_LN2_HIGH) + x)
+    r = keep(whole * like(x, _LN2_HIGH - math.log(2)) + r)
+    bits = tirx.reinterpret(floats.replace("float", "uint"), rounded)
+    series = _polynomial(r, [term * (1 + halved) for term in _EXP_TERMS])
+    return series, tirx.reinterpret(floats, bits << like(bits, 23))
+
+
+def _exp(keep: Keep, x: Any) -> Any:
     # n reaches 128, which no exponent holds, so the series carries one factor of 2.
-    power = tirx.reinterpret(floats, (n + like(n, 126)) << like(n, 23))
-    series = _polynomial(r, [2 / math.factorial(k) for k in range(8)])
-    return keep(tirx.Select(x < low, like(x, 0), series * power))
+    series, power = _exp_parts(keep, _bounded(keep, x, _EXP_UNDERFLOWS, _EXP_OVERFLOWS), True)
+    return keep(tirx.Select(x < like(x, _EXP_UNDERFLOWS), like(x, 0), series * power))
 
 
 def _logistic(keep: Keep, x: Any) -> Any:
-    return like(x, 1) / (like(x, 1) + _exp(keep, keep(x * like(x, -1))))
+    """It ends at 3e-38, not at 0."""
+    y = _bounded(keep, keep(x * like(x, -1)), _EXP_UNDERFLOWS, -_EXP_UNDERFLOWS)
+    series, power = _exp_parts(keep, y)
+    return like(x, 1) / (series * power + like(x, 1))
 
 
 def _tanh(keep: Keep, x: Any) -> Any:

@@ -97,19 +97,26 @@ def splits_as_slices(nodes: list[Node]) -> list[Node]:
     return result
 
 
+def slices(node: Node) -> tuple[slice, ...] | None:
+    """What a `strided_slice` takes of each axis. None if it goes backwards, or is not yet known."""
+    shape = shape_of(node.args[0])
+    try:
+        axes, *bounds = ([int(n.value) for n in arg.fields] for arg in node.args[1:])
+    except (AttributeError, TypeError):
+        return None
+    if not shape or any(step < 1 for steps in bounds[2:] for step in steps):
+        return None
+    taken = {axis % len(shape): slice(*each) for axis, *each in zip(axes, *bounds, strict=True)}
+    return tuple(taken.get(axis, slice(None)) for axis in range(len(shape)))
+
+
 def _first_channel(node: Node) -> int | None:
     """None unless the slice takes neighbouring channels, and all of every other axis."""
-    before, after = shape_of(node.args[0]), shape_of(node.var) or ()
-    if not before or before[:-1] != after[:-1]:
+    before, after, taken = shape_of(node.args[0]) or (), shape_of(node.var) or (), slices(node)
+    if not taken or before[:-1] != after[:-1]:
         return None
-    try:
-        axes, begins, _, *strides = ([int(n.value) for n in arg.fields] for arg in node.args[1:])
-    except (AttributeError, TypeError):
-        return None  # The bounds are computed.
-    if strides and set(strides[0]) != {1}:
-        return None
-    begin = dict(zip((axis % len(before) for axis in axes), begins, strict=True))
-    return slice(begin.get(len(before) - 1), None).indices(before[-1])[0]
+    first, _, step = taken[-1].indices(before[-1])
+    return first if step == 1 else None
 
 
 def _cut(pieces: list[Piece], first: int, size: int) -> list[Piece]:

@@ -11,11 +11,15 @@ from typing import Any
 
 from tvm import relax, tirx
 
+from modeldrop.compiler.tvm.dynamic import lowest
 from modeldrop.compiler.tvm.graph import dtype_of, shape_of
 from modeldrop.compiler.tvm.loops import (
+    bind,
     cast,
     function,
     index,
+    intrinsic,
+    lanes_of,
     like,
     load,
     loop,
@@ -56,43 +60,49 @@ def staged_zero_point(piece: Piece, dtype: str) -> int:
     )
 
 
-def generate(window: Window, pieces: list[Piece], out: Any, target: Target) -> Any:
+def generate(window: Window, pieces: list[Piece], ranges: Any, out: Any, target: Target) -> Any:
+    """Float pieces come with `ranges`, by which they are quantised. For others that is None."""
     dtype, lanes = dtype_of(out), 4 * target.lanes
-    zero_point = staged_zero_point(pieces[0], dtype)
     grown, depth = staged_window(window), window.depth
     height, width = window.rows.size, window.columns.size
     top, left = window.rows.pad, window.columns.pad
     rows, length = window.batch * grown.rows.size, grown.columns.size * depth
-    if grown == window:
-        # A dense layer is one long row, which threads could not share.
-        width = math.prod((shape_of(pieces[0].tensor) or ())[2:-1])
-        rows, length = rows * window.columns.size // width, width * depth
+    items = math.prod(shape_of(ranges) or ()) // 2 if ranges is not None else 1
+    is_padded = (grown.rows, grown.columns) != (window.rows, window.columns)
+    if not is_padded:
+        # A dense layer is one long row, which threads could not share, and may have many ranges.
+        pixels = rows * width
+        width = math.gcd(math.prod((shape_of(pieces[0].tensor) or ())[2:-1]), pixels // items)
+        rows, length = pixels // width, width * depth
 
-    def body(*buffers: Any) -> Any:
-        *sources, staged = buffers
+    def write_row(buffers: tuple[Any, ...], row: Any) -> Any:
+        statements: list[Any] = []
+        sources, staged, to = buffers[: len(pieces)], buffers[-1], row * length
+        if ranges is None:
+            zero_point = tirx.const(staged_zero_point(pieces[0], dtype), dtype)
+            convert = partial(_retyped, pieces[0], dtype)
+        else:
+            at = row // (rows // items) * 2
+            factor = bind(statements, "factor", 1 / load(buffers[-2], at))
+            shift = bind(statements, "shift", load(buffers[-2], at + 1))
+            zero_point = cast(cast(shift, "int32"), dtype)
+            convert = partial(_quantised, factor, shift, dtype)
 
         def fill(start: Any, count: int) -> Any:
-            value = tirx.const(zero_point, dtype)
-            return span(count, lanes, lambda at, n: store(staged, start + at, spread(value, n), n))
+            return span(
+                count, lanes, lambda at, n: store(staged, start + at, spread(zero_point, n), n)
+            )
 
         def copy(source: Any, start: Any, to: Any, at: Any, count: int) -> Any:
-            value, change = load(source, start + at, count), zero_point - pieces[0].zero_point
-            if dtype == "int16":
-                value = cast(value, dtype)
-                value += like(value, change)
-            elif change:
-                # Between the two kinds of byte, adding 128 and taking it off flip the same bit.
-                value = same_bits(value, dtype)
-                value ^= like(value, change)
-            return store(staged, to + at, value, count)
+            return store(staged, to + at, convert(load(source, start + at, count)), count)
 
         def copy_pixel(row: Any, to: Any, column: Any) -> Any:
-            statements, to = [], to + column * depth
+            copies, to = [], to + column * depth
             for piece, source in zip(pieces, sources, strict=True):
                 start = (row * width + column) * piece.depth + piece.first
-                statements.append(span(piece.size, lanes, partial(copy, source, start, to)))
+                copies.append(span(piece.size, lanes, partial(copy, source, start, to)))
                 to += piece.size
-            return sequence(statements)
+            return sequence(copies)
 
         def copy_row(row: Any, to: Any) -> Any:
             if len(pieces) == 1 and pieces[0].is_whole:
@@ -101,18 +111,36 @@ def generate(window: Window, pieces: list[Piece], out: Any, target: Target) -> A
                 )
             return loop("column", width, partial(copy_pixel, row, to))
 
-        def write_row(row: Any) -> Any:
-            to = row * length
-            if grown == window:
-                return copy_row(row, to)
-            y, end = index(row % grown.rows.size - top), (left + width) * depth
-            inside = [
-                fill(to, left * depth),
-                copy_row(row // grown.rows.size * height + y, to + left * depth),
-                fill(to + end, length - end),
-            ]
-            return tirx.IfThenElse(tirx.all(y >= 0, y < height), sequence(inside), fill(to, length))
+        if not is_padded:
+            return sequence([*statements, copy_row(row, to)])
+        y, end = index(row % grown.rows.size - top), (left + width) * depth
+        inside = [
+            fill(to, left * depth),
+            copy_row(row // grown.rows.size * height + y, to + left * depth),
+            fill(to + end, length - end),
+        ]
+        choice = tirx.IfThenElse(tirx.all(y >= 0, y < height), sequence(inside), fill(to, length))
+        return sequence([*statements, choice])
 
-        return loop("row", rows, write_row, parallel=rows * length >= _PARALLEL_ELEMENTS)
+    parallel = rows * length >= _PARALLEL_ELEMENTS
+    return function(
+        [*(piece.tensor for piece in pieces), *([] if ranges is None else [ranges]), out],
+        lambda *buffers: loop("row", rows, partial(write_row, buffers), parallel=parallel),
+    )
 
-    return function([*(piece.tensor for piece in pieces), out], body)
+
+def _retyped(piece: Piece, dtype: str, value: Any) -> Any:
+    change = staged_zero_point(piece, dtype) - piece.zero_point
+    if dtype == "int16":
+        value = cast(value, dtype)
+        return value + like(value, change)
+    # Between the two kinds of byte, adding 128 and taking it off flip the same bit.
+    value = same_bits(value, dtype)
+    return value ^ like(value, change)
+
+
+def _quantised(factor: Any, shift: Any, dtype: str, value: Any) -> Any:
+    lanes, low = lanes_of(value), lowest(dtype)
+    steps = value * spread(factor, lanes) + spread(shift, lanes)
+    whole = intrinsic("lrint", cast(steps, "int32").ty.dtype, steps)
+    return cast(tirx.Min(tirx.Max(whole, like(whole, low)), like(whole, low + 255)), dtype)

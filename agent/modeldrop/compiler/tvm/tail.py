@@ -58,15 +58,12 @@ class Tail:
                 value = spread(load(stored[operand], start), lanes)
             else:
                 value = load(stored[operand], start + channel, lanes)
-            if piece.scale is None:
-                return value
-            value = cast(value, "int32")
-            value = cast(value - like(value, piece.zero_point), "float32")
-            return value * like(value, piece.scale)
+            return real(piece, value)
 
         value = values[self._head.var] = bind(statements, "sum", sums)
         for node in self._nodes:
-            full = shape_of(node.var) or ()
+            # A value that follows from operands alone may be smaller than the sums.
+            full = max(shape_of(node.var) or (), shape_of(self._head.var) or (), key=math.prod)
             if tables.is_lookup(node):
                 table, x = node.args
                 result = tables.look_up(statements, stored[table], read(x, full), self._target)
@@ -76,6 +73,15 @@ class Tail:
                 )
             value = values[node.var] = bind(statements, node.op.removeprefix("nn."), result)
         return sequence([*statements, store(out, pixel * self._channels + channel, value, lanes)])
+
+
+def real(piece: Piece, stored: Any) -> Any:
+    """What values loaded from `piece` stand for."""
+    if piece.scale is None:
+        return stored
+    whole = cast(stored, "int32")
+    value = cast(whole - like(whole, piece.zero_point), "float32")
+    return value * like(value, piece.scale)
 
 
 def _row(leading: Shape, full: Shape, pixel: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from modeldrop.compiler.tvm.loops import (
@@ -18,6 +19,7 @@ from modeldrop.compiler.tvm.loops import (
     local,
     loop,
     pick,
+    prefetch,
     resize,
     sequence,
     span,
@@ -32,6 +34,7 @@ from modeldrop.compiler.tvm.window import Window
 
 _ENOUGH_TASKS = 16
 _MAX_UNROLLED_TAPS = 7
+_LINE_BYTES = 64
 
 # A run of tiles, and the first position of one of them.
 Place = tuple[Run, Any]
@@ -231,6 +234,8 @@ class _Tile:
         statements: list[Any] = []
         how, depth = self._arithmetic, step * self._arithmetic.reads
         loaded: dict[int, Any] = {}
+        if self._kernel.tiling.prefetches:
+            statements += self._prefetches(weights_at, step, len(taps))
         for nth in range(how.reads // how.group):
             start = weights_at + (depth + nth * how.group) * self._step_size
             weights = [self._weights(statements, taps, start, v) for v in range(len(self._sums))]
@@ -245,6 +250,18 @@ class _Tile:
                         for x, tap in pairs
                     ]
         return sequence(statements)
+
+    def _prefetches(self, weights_at: Any, step: Any, taps: int) -> list[Any]:
+        """Otherwise a block's first tile would wait for memory, and the others leave it idle."""
+        window, how, block = self._window, self._arithmetic, self._block_weights()
+        pixels, width = window.batch * window.rows.out * window.columns.out, self._run.size
+        size = window.rows.taps * window.columns.taps * window.steps * self._step_size
+        share = (self._row * window.columns.out + self._column) * (size // pixels)
+        start = block + size + share + (weights_at - block) // pixels * width
+        stride = -(-taps * how.reads * self._step_size * width // pixels)
+        line = _LINE_BYTES // np.dtype(how.weights).itemsize
+        starts = (start + step * stride + at for at in range(0, stride, line))
+        return [prefetch(self._kernel.weights, at) for at in starts]
 
     def _combine(self, taps: list[int], piece: Piece, source: Any, at: Any, weights_at: Any) -> Any:
         """Accumulate each channel into the same output channel, as depthwise and pooling do."""

@@ -38,6 +38,8 @@ class Tiling:
     arithmetic: Arithmetic
     channels_first: bool
     """Whether to finish a block of channels before the next, so that its weights stay in cache."""
+    prefetches: bool
+    """Whether the tiles of one block fetch the next block's weights, a share each."""
     parallel: bool
 
     def vectors(self, channels: int) -> list[tuple[int, int, int]]:
@@ -67,6 +69,8 @@ def plan(window: Window, arithmetic: Arithmetic) -> Tiling:
         _runs(window.channels, block),
         arithmetic,
         channels_first=weight_bytes > min(max(input_bytes, _L1_BYTES), _L2_BYTES),
+        prefetches=weight_bytes > _L2_BYTES
+        and window.batch * window.rows.out * window.columns.out > width,
         parallel=window.work >= _PARALLEL_WORK * arithmetic.lanes * arithmetic.group,
     )
 

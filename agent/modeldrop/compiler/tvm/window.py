@@ -27,6 +27,11 @@ class Axis:
         return bool(0 <= self.source(position, tap) < self.size)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether each output reads the input at its own position, and no other."""
+        return self == Axis(self.size, self.size)
+
+    @property
     def padded(self) -> bool:
         return not (self.inside(0, 0) and self.inside(self.out - 1, self.taps - 1))
 
@@ -89,7 +94,7 @@ def _conv(node: Node, source: Shape, result: Shape) -> Window | None:
         if attrs.groups == source[3] and result[3] // source[3] in (1, 2, 4):
             return replace(window, kind="depthwise")
         return replace(window, groups=int(attrs.groups))
-    if all(axis == Axis(axis.size, axis.size) for axis in (rows, columns)):
+    if rows.is_plain and columns.is_plain:
         return _dense(math.prod(source[:3]), weights[0, 0])
     return window
 
