@@ -2,7 +2,7 @@
 
 import time
 
-from rigs.disks import Disk, cut_power
+from rigs.disks import Disk
 from rigs.outage import STREAM, Camera, Uplink
 
 
@@ -23,7 +23,7 @@ def test_results_survive_an_outage_with_a_kill_and_a_power_cut(
             camera.send(frames, per_s=10)
             faults.append(time.time())
             if is_power_cut:
-                cut_power(disk.outside)
+                disk.cut_power_to(pi.process)
             pi.kill()
             if is_power_cut:
                 disk.power_on()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rigs import models
-from rigs.disks import Disk, cut_power
+from rigs.disks import Disk
 from rigs.link import PoorLink
 
 
@@ -67,12 +67,10 @@ class Board:
         promised = int(self.pi.serving("m"))
         if power_was_cut:
             self.disk.power_on()
-        # Between a cut and its kill, a daemon can read nothing, and may log that as damage.
-        logged = len(self.pi.log())
         self.pi.start(ready=False)
         answer = self.pi.ask("m")
         version = int(answer.get("model_version", -1))
-        if version < promised or "is damaged" in self.pi.log()[logged:]:
+        if version < promised or "is damaged" in self.pi.log():
             raise Lost(f"it had reported version {promised}, and now says {answer}")
         assert answer["outputs"][0]["data"] == [version * x for x in (1, 2, 3, 4)]
         self.came_back["new" if version == self.version else "old"] += 1
@@ -86,7 +84,7 @@ class Board:
 
     def die(self, power):
         if power:
-            cut_power(self.disk.outside)
+            self.disk.cut_power_to(self.pi.process)
         self.pi.kill()
         self.restart(power)
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -49,6 +50,12 @@ class Disk:
 
     def __exit__(self, *_):
         self._holder.communicate()
+
+    def cut_power_to(self, process):
+        """It is stopped first, or it would live to see its disk fail and report that."""
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        cut_power(self.outside)
 
     def power_on(self):
         # A worker of the daemon that was killed may hold a file for a moment more.
