@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ import pytest
 import soundfile
 from PIL import Image
 
+from modeldrop.compiler.tvm import targets
+from modeldrop.compiler.tvm.build import build
 from modeldrop.runtimes import base
-from rigs import variants
+from rigs import layers, variants
 from rigs.broker import Mosquitto
 from rigs.cameras import clip
 from rigs.fleet import Fleet
@@ -48,12 +51,13 @@ def command(tmp_path_factory):
     libraries = ":".join(
         str(p) for name in ("blas", "lapack") for p in ROOT.glob(f"usr/lib/*/{name}")
     )
-    emulator = [f"qemu-{QEMU}-static", "-cpu", CPU, "-L", str(ROOT)]
+    emulator = [f"qemu-{QEMU}-static", "-L", str(ROOT)]
     emulator += ["-U", "PYTHONDONTWRITEBYTECODE"]  # the root comes without any bytecode
     emulator += ["-E", f"LD_LIBRARY_PATH={libraries}"] if libraries else []
     program = shlex.quote(f"{ROOT}{python.readlink()}")
     python.unlink()
-    python.write_text(f'#!/bin/sh\nexec {shlex.join(emulator)} -0 "$0" {program} "$@"\n')
+    start = f'exec {shlex.join(emulator)} -cpu "${{QEMU_CPU:-{CPU}}}" -0 "$0" {program} "$@"'
+    python.write_text(f"#!/bin/sh\n{start}\n")
     python.chmod(0o755)
     return [python, "-I", tree / "usr/bin/modeldrop"]
 
@@ -105,6 +109,35 @@ def test_arm64_gives_litert_s_outputs_from_a_library_for_rpi4(pi, corpus, name):
     assert result.parameters["runtime"] == "tvm"
     for output, array in model.infer(job, signature.name).items():
         np.testing.assert_allclose(result.outputs[output], array, atol=2e-4, strict=True)
+
+
+KERNELS = {
+    "int8": partial(layers.quantised, dtype="int8"),
+    "uint8": partial(layers.quantised, dtype="uint8"),
+    "dynamic-range": layers.dynamic_range,
+    "float": layers.floats,
+}
+RUN_ONCE = """
+import sys, numpy
+from modeldrop.runtimes import base, tvm
+tvm.this_cpu = lambda: ("aarch64", frozenset(sys.argv[1:]))
+model = base.load(base.Source("tvm", {"model": "model.tvm"}), 2)
+numpy.savez("answers", **model.infer(dict(numpy.load("job.npz")), ""))
+"""
+
+
+@pytest.mark.parametrize("board", ["rpi3", "rpi4", "rpi5"])
+@pytest.mark.parametrize("kind", KERNELS)
+def test_arm64_gives_litert_s_outputs_from_each_kind_of_kernel(command, tmp_path, kind, board):
+    """qemu emulates the board's own core, so an instruction that it lacks would be a crash."""
+    source, target = KERNELS[kind](tmp_path / "model.tflite"), targets.resolve(board)
+    build(source, target, tmp_path / "model.tvm")
+    model = base.load(base.Source("litert", {"model": str(source)}), 1)
+    job = layers.job(model.describe().signatures[0])
+    np.savez(tmp_path / "job", **job)
+    program = [command[0], "-I", "-c", RUN_ONCE, *target.features]
+    subprocess.run(program, cwd=tmp_path, env=os.environ | {"QEMU_CPU": target.cpu}, check=True)
+    layers.assert_close(dict(np.load(tmp_path / "answers.npz")), model.infer(job, ""))
 
 
 @pytest.mark.parametrize("runtime", ["mnn", "onnx"])

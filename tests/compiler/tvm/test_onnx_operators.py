@@ -94,6 +94,7 @@ def test_a_qdq_model_stays_channels_last_between_its_layers(compiled, net):
     built = compiled(net.save(rounded(net, last, 0.02)))
     built.assert_agrees(atol=0.021)
     assert operators(built).count("transpose") == 2
+    assert sum(kernel.name.startswith("integer_") for kernel in built.kernels) == 2
 
 
 def test_scales_by_channel_follow_the_files_layout(compiled, net):

@@ -43,7 +43,7 @@ class Arithmetic:
 
     def broadcast(self, loaded: Any, nth: int, lanes: int) -> Any:
         """The `nth` group of the loaded input channels, in every lane."""
-        return spread(loaded, lanes)
+        return pick(loaded, [nth] * lanes) if self.reads > 1 else spread(loaded, lanes)
 
     def widen(self, loaded: Any, zero_point: int) -> Any:
         """A vector of channels, as depthwise and pooling layers sum them."""
@@ -116,9 +116,6 @@ class Smlal(_Halfwords):
     def needed_registers(self, width: int, height: int) -> int:
         return width * height + (width + height + 3) // 2
 
-    def broadcast(self, loaded: Any, nth: int, lanes: int) -> Any:
-        return pick(loaded, [nth] * lanes)
-
     def widen(self, loaded: Any, zero_point: int) -> Any:
         wide = cast(loaded, "int16")
         return wide - like(wide, zero_point)
@@ -133,20 +130,28 @@ def _word(loaded: Any, words: int, nth: int, lanes: int) -> Any:
     return pick(tirx.reinterpret(f"int32x{words}", loaded), [nth] * lanes)
 
 
-def in_float(target: Target) -> Arithmetic:
-    return Arithmetic(target.lanes, target.registers)
+def _registers(target: Target) -> int:
+    """For a core that runs in order, LLVM loads operands early, and needs registers for them."""
+    return target.registers - 8 * target.is_in_order
+
+
+def in_float(target: Target, *depths: int) -> Arithmetic:
+    """`depths` are the lengths of a convolution's loops over its input channels."""
+    # ARM multiplies by any lane of a register, so one load can serve four steps.
+    by_lane = target.arch == "aarch64" and depths and all(depth % 4 == 0 for depth in depths)
+    return Arithmetic(target.lanes, _registers(target), 4 if by_lane else 1)
 
 
 def for_convolutions(target: Target) -> Arithmetic:
     """The target's best instruction for 8-bit weights."""
-    features = set(target.features)
+    features, registers = set(target.features), _registers(target)
     if target.arch == "aarch64":
-        return Sdot(4, 32) if "asimddp" in features else Smlal(8, 16)
+        return Sdot(4, registers) if "asimddp" in features else Smlal(8, registers // 2)
     lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
     kind = Vnni if features & {"avx512_vnni", "avx_vnni"} else Pmaddwd
-    return kind(lanes, target.registers)
+    return kind(lanes, registers)
 
 
 def for_depthwise(target: Target) -> Arithmetic:
     """With no neighbouring channels to sum, x86's integer instructions do no more than float's."""
-    return Smlal(8, 16) if target.arch == "aarch64" else in_float(target)
+    return Smlal(8, _registers(target) // 2) if target.arch == "aarch64" else in_float(target)

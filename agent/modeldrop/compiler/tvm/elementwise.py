@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from modeldrop.compiler.tvm.graph import Node, dtype_of, shape_of
-from modeldrop.compiler.tvm.loops import cast, intrinsic, like
+from modeldrop.compiler.tvm.loops import cast, like
 
 _TYPES = {"float32", "int8", "uint8", "int16", "int32"}
 
@@ -33,16 +33,9 @@ def _clip(node: Node, x: Any) -> Any:
 
 def _quantize(node: Node, x: Any, scale: Any, zero_point: Any) -> Any:
     dtype = dtype_of(node.var)
-    low, high = tirx.min_value(dtype).value, tirx.max_value(dtype).value
-    zero_point = cast(zero_point, "int32")
-    if dtype == "int32":
-        steps = tirx.nearbyint(x / scale) + cast(zero_point, "float32")
-        return cast(_clamp(steps, low, high), dtype)
-    # x86 turns whatever is out of range into the lowest number, which suits only that end.
-    steps = tirx.Min(x * (like(x, 1) / scale), like(x, 2**30))
-    whole = intrinsic("lrint", zero_point.ty.dtype, steps)
-    whole = tirx.Min(tirx.Max(whole, like(whole, low) - zero_point), like(whole, high) - zero_point)
-    return cast(whole + zero_point, dtype)
+    steps = tirx.nearbyint(x / scale) + cast(zero_point, "float32")
+    bounded = _clamp(steps, tirx.min_value(dtype).value, tirx.max_value(dtype).value)
+    return cast(cast(bounded, "int32"), dtype)
 
 
 def _dequantize(_: Node, x: Any, scale: Any, zero_point: Any) -> Any:

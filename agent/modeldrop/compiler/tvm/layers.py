@@ -89,7 +89,8 @@ class Layers:
 
     def _in_float(self, window: Window, chain: list[Node]) -> None:
         pieces = self._pieces(window, chain[0].args[0], quantised=False)
-        self._tiles(window, pieces, arithmetic.in_float(self._target), chain)
+        how = arithmetic.in_float(self._target, *(piece.size // window.groups for piece in pieces))
+        self._tiles(window, pieces, how, chain)
 
     def _by_winograd(self, window: Window, chain: list[Node]) -> bool:
         """False, with nothing written, unless that form is the faster."""
@@ -103,7 +104,7 @@ class Layers:
         patches = self._call("winograd_input", ("winograd",), function, [piece.tensor], patches)
         names, self._names = self._names, ("winograd",)
         products = Node(relax.Var("products", form.patches_type(window.channels)), None)
-        how = arithmetic.in_float(self._target)
+        how = arithmetic.in_float(self._target, window.depth)
         sums = self._tiles(form.products(), [whole(patches)], how, [products])
         tail, out = Tail(chain, self._makers, self._target), chain[-1].var
         function = form.output_kernel(sums, tail, out)

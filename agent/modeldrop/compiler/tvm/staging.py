@@ -18,7 +18,6 @@ from modeldrop.compiler.tvm.loops import (
     cast,
     function,
     index,
-    intrinsic,
     lanes_of,
     like,
     load,
@@ -30,6 +29,7 @@ from modeldrop.compiler.tvm.loops import (
     store,
 )
 from modeldrop.compiler.tvm.pieces import Piece
+from modeldrop.compiler.tvm.rounding import rounded
 from modeldrop.compiler.tvm.targets import Target
 from modeldrop.compiler.tvm.window import Axis, Window
 
@@ -86,7 +86,7 @@ def generate(window: Window, pieces: list[Piece], ranges: Any, out: Any, target:
             factor = bind(statements, "factor", 1 / load(buffers[-2], at))
             shift = bind(statements, "shift", load(buffers[-2], at + 1))
             zero_point = cast(cast(shift, "int32"), dtype)
-            convert = partial(_quantised, factor, shift, dtype)
+            convert = partial(_quantised, factor, shift, dtype, target)
 
         def fill(start: Any, count: int) -> Any:
             return span(
@@ -94,7 +94,9 @@ def generate(window: Window, pieces: list[Piece], ranges: Any, out: Any, target:
             )
 
         def copy(source: Any, start: Any, to: Any, at: Any, count: int) -> Any:
-            return store(staged, to + at, convert(load(source, start + at, count)), count)
+            named: list[Any] = []
+            value = convert(named, load(source, start + at, count))
+            return sequence([*named, store(staged, to + at, value, count)])
 
         def copy_pixel(row: Any, to: Any, column: Any) -> Any:
             copies, to = [], to + column * depth
@@ -129,7 +131,7 @@ def generate(window: Window, pieces: list[Piece], ranges: Any, out: Any, target:
     )
 
 
-def _retyped(piece: Piece, dtype: str, value: Any) -> Any:
+def _retyped(piece: Piece, dtype: str, _: list[Any], value: Any) -> Any:
     change = staged_zero_point(piece, dtype) - piece.zero_point
     if dtype == "int16":
         value = cast(value, dtype)
@@ -139,8 +141,8 @@ def _retyped(piece: Piece, dtype: str, value: Any) -> Any:
     return value ^ like(value, change)
 
 
-def _quantised(factor: Any, shift: Any, dtype: str, value: Any) -> Any:
-    lanes, low = lanes_of(value), lowest(dtype)
-    steps = value * spread(factor, lanes) + spread(shift, lanes)
-    whole = intrinsic("lrint", cast(steps, "int32").ty.dtype, steps)
-    return cast(tirx.Min(tirx.Max(whole, like(whole, low)), like(whole, low + 255)), dtype)
+def _quantised(
+    factor: Any, shift: Any, dtype: str, target: Target, statements: list[Any], value: Any
+) -> Any:
+    steps = value * spread(factor, lanes_of(value)) + spread(shift, lanes_of(value))
+    return cast(rounded(statements, steps, 0, "int8" if lowest(dtype) else "uint8", target), dtype)

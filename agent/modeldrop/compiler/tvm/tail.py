@@ -8,7 +8,8 @@ from tvm import tirx
 from modeldrop.compiler.tvm import elementwise, tables
 from modeldrop.compiler.tvm.graph import Node, Shape, constant_of, dtype_of, shape_of
 from modeldrop.compiler.tvm.loops import bind, cast, like, load, sequence, spread, store
-from modeldrop.compiler.tvm.pieces import Makers, Piece, single
+from modeldrop.compiler.tvm.pieces import Makers, Piece, quantisation, single
+from modeldrop.compiler.tvm.rounding import rounded
 from modeldrop.compiler.tvm.targets import Target
 
 
@@ -67,6 +68,10 @@ class Tail:
             if tables.is_lookup(node):
                 table, x = node.args
                 result = tables.look_up(statements, stored[table], read(x, full), self._target)
+            elif node.op == "quantize" and (found := quantisation(node)):
+                x, (scale, zero_point) = read(node.args[0], full), found
+                steps, dtype = x * like(x, 1 / scale), dtype_of(node.var)
+                result = rounded(statements, steps, zero_point, dtype, self._target)
             else:
                 result = elementwise.apply(
                     node, [read(a, full) for a in elementwise.operands(node)]

@@ -97,6 +97,10 @@ class Target:
     def registers(self) -> int:
         return 32 if self.arch == "aarch64" or "avx512f" in self.features else 16
 
+    @property
+    def is_in_order(self) -> bool:
+        return self.cpu in ("cortex-a35", "cortex-a53", "cortex-a55", "cortex-a510", "cortex-a520")
+
     def linker(self) -> str:
         """Raises Rejected(COMPILE_FAILED), with the package to install."""
         if self.arch == this_cpu()[0]:

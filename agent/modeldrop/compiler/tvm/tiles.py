@@ -194,7 +194,7 @@ class _Tile:
         held = (self._run.size + columns.taps) * len(self._vectors) + 2
         if columns.taps <= _MAX_UNROLLED_TAPS and (
             window.kind != "conv"
-            or (held <= self._arithmetic.registers and self._arithmetic.sums == "float32")
+            or (held <= self._arithmetic.registers and self._arithmetic.reads == 1)
         ):
             return sequence([*statements, add(list(range(columns.taps)), 0)])
         for reached, alike in groupby(range(columns.taps), self._reached):

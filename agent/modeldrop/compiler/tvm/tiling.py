@@ -98,7 +98,8 @@ def _block_sizes(window: Window, lanes: int) -> list[int]:
 def _needed_registers(window: Window, arithmetic: Arithmetic, width: int, height: int) -> int:
     if window.kind == "conv":
         return arithmetic.needed_registers(width, height)
-    return width * height + min(window.columns.taps, 7) + 1
+    # LLVM begins on the next vector of channels before it is done with one.
+    return width * height + (min(window.columns.taps, 7) + 1) * height
 
 
 def _cycles(window: Window, arithmetic: Arithmetic, width: int, channels: int) -> float:
