@@ -43,6 +43,13 @@ def architecture() -> str:
     return machine
 
 
+def others_can_write(found: os.stat_result) -> bool:
+    """False on Windows, where a file's mode does not tell."""
+    if not hasattr(os, "geteuid"):
+        return False
+    return bool(found.st_mode & 0o022) or found.st_uid != os.geteuid()
+
+
 def allowed_cpus() -> tuple[int, ...]:
     if not IS_LINUX:
         return tuple(range(os.cpu_count() or 1))

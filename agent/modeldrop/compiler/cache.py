@@ -10,7 +10,6 @@ import importlib.metadata
 import json
 import os
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from modeldrop import system
 from modeldrop.compiler.report import Report
 from modeldrop.compiler.tvm.targets import Target
 from modeldrop.runtimes.tvm_library import this_cpu
@@ -91,9 +91,7 @@ def _folder() -> Path:
         raise FileNotFoundError(home)
     folder = home / "modeldrop" / "variants"
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    found = folder.stat()
-    is_shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if os.name == "posix" and (is_shared or found.st_uid != os.geteuid()):
+    if system.others_can_write(folder.stat()):
         raise PermissionError(folder)
     return folder
 
