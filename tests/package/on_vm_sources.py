@@ -68,7 +68,8 @@ def latest_output(site, tail):
 def test_service_starts_before_its_devices_are_plugged_in_and_names_them(site):
     site.vm.run("dpkg -i /mnt/modeldrop.deb; modeldrop enroll --config /mnt/board.toml")
     site.vm.until(lambda: all(f"source {name}" in problems(site) for name in ("eye", "ear")))
-    site.vm.run("modprobe vivid n_devs=1 node_types=0x1; modprobe snd-dummy")
+    # With its fake buffer, snd-dummy writes no samples at all into the reader's memory.
+    site.vm.run("modprobe vivid n_devs=1 node_types=0x1; modprobe snd-dummy fake_buffer=0")
 
 
 def test_camera_s_colour_bars_reach_the_model(site):
