@@ -110,6 +110,14 @@ class Layers:
     def softmax(self, x):
         return self.op("SOFTMAX", [x], self.shape(x), (1 / 256, -128), "SoftmaxOptions", beta=1)
 
+    def resize(self, x, height, width, **fields):
+        batch, _, _, depth = self.shape(x)
+        operands, shape = (
+            [x, self.graph.constant([height, width], "int32")],
+            [batch, height, width, depth],
+        )
+        return self.op("RESIZE_BILINEAR", operands, shape, None, "ResizeBilinearOptions", **fields)
+
     def save(self, path, *outputs):
         self.graph.raw.outputs = list(outputs)
         return self.model.save(path)
@@ -130,6 +138,7 @@ def quantised(path, dtype):
         net.conv(net.channels(x, 1, 11), 22, (3, 2), stride=2, groups=None),
         net.add(net.silu(net.conv(x, 20, (1, 1))), net.channels(x, 8, 20)),
         net.silu(picture),
+        net.resize(picture, 11, 20, alignCorners=True),
         net.transpose(net.input("plane", [1, 5, 43, 21]), 0, 3, 1, 2),
         net.softmax(net.channels(x, 3, 7)),
         net.dense(net.input("rows", [3, 37]), 3),
@@ -160,6 +169,9 @@ def floats(path):
         net.conv(joined, 6, (1, 2)),
         net.transpose(net.concat(net.channels(x, 1, 3), net.channels(x, 30, 21)), 0, 3, 1, 2),
         net.softmax(net.channels(x, 3, 37)),
+        net.resize(net.channels(x, 3, 21), 33, 9, alignCorners=True),
+        net.resize(net.channels(x, 0, 1), 7, 31, halfPixelCenters=True),
+        net.resize(small, 13, 4),
     )
 
 

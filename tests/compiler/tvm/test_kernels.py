@@ -47,7 +47,7 @@ def test_winograd_s_forms_and_parts_of_tensors_need_no_copies(compiled, tmp_path
     job = layers.job(library.signature)
     layers.assert_close(library.model.infer(job, ""), library.source.infer(job, ""))
     kinds = sorted(re.split(r"[_\d]", kernel.name)[0] for kernel in library.kernels)
-    assert kinds == ["move", "rows", *["tiled"] * 3, *["winograd"] * 4]
+    assert kinds == [*["bilinear"] * 3, "move", "rows", *["tiled"] * 3, *["winograd"] * 4]
 
 
 def test_a_chain_of_moves_is_one_kernel_unless_no_loops_fit_it(compiled, net):

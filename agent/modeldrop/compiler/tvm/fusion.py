@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import relax
 
-from modeldrop.compiler.tvm import elementwise, moves, rows, tables, window
+from modeldrop.compiler.tvm import elementwise, moves, resizing, rows, tables, window
 from modeldrop.compiler.tvm.graph import DYNAMIC_RANGE, Node, readers, rewrite, shape_of, tidy
 from modeldrop.compiler.tvm.layers import Layers
 from modeldrop.compiler.tvm.pieces import splits_as_slices
@@ -24,7 +24,7 @@ def fuse_windows(
         claimed: set[Node] = set()
         calls: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
-            if (found := window.match(node)) or rows.matches(node):
+            if (found := window.match(node)) or rows.matches(node) or resizing.matches(node):
                 chain = _chain(node, nodes[position + 1 :], read_by, claimed)
                 claimed.update(chain)
                 # The kernels stand where the chain ended, so all that they read exists by then.

@@ -11,6 +11,7 @@ from modeldrop.compiler.tvm import (
     dynamic,
     integers,
     moves,
+    resizing,
     rows,
     staging,
     tables,
@@ -42,10 +43,12 @@ class Layers:
         self._names: tuple[str, ...] = ()
 
     def write(self, window: Window | None, chain: list[Node], makers: Makers) -> list[Node]:
-        """The calls that replace `chain`. Its head computes `window`, or else works on rows."""
+        """The calls that replace `chain`. `window` is None if its head is no window."""
         self._calls, self._makers = [], makers
         self._names = tuple(_name(node) for node in chain if node.op != "reshape")
-        if window is None:
+        if resizing.matches(chain[0]):
+            self._resize(chain)
+        elif window is None:
             self._by_row(chain)
         elif window.kind != "conv":
             self._by_channel(window, chain)
@@ -64,6 +67,13 @@ class Layers:
         function = moves.generate(copies, node.var, self._target.lanes)
         self._call("move", tuple(operators), function, [each.source for each in copies], node.var)
         return self._calls.pop().value
+
+    def _resize(self, chain: list[Node]) -> None:
+        head, out = chain[0], chain[-1].var
+        piece, tail = single(head.args[0], self._makers), Tail(chain, self._makers, self._target)
+        arguments = [piece.tensor, *tail.operands]
+        function = resizing.generate(head, piece, tail, [*arguments, out], self._target.lanes)
+        self._call("_".join(("bilinear", *self._names[1:4])), self._names, function, arguments, out)
 
     def _by_row(self, chain: list[Node]) -> None:
         head, out = chain[0], chain[-1].var
