@@ -2,13 +2,16 @@
 
 import importlib.metadata
 import os
+import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 from modeldrop.compiler import cache, driver
 from modeldrop.compiler.inspection import inspect
+from modeldrop.compiler.isolation import Stopped
 from modeldrop.compiler.tvm import targets
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.release import Platform
@@ -82,6 +85,45 @@ def test_a_damaged_entry_counts_as_absent(tmp_path, folder, suffix):
     path.write_bytes(path.read_bytes()[:-1])
     assert entry.fetch(tmp_path / "out") is None
     assert not (tmp_path / "out").exists()
+
+
+def test_another_entrys_files_and_changed_facts_count_as_absent(tmp_path, folder):
+    entry, other = filled(tmp_path), entry_of(tmp_path, scale=3)
+    for suffix in (".variant", ".json"):
+        other._path(suffix).write_bytes(entry._path(suffix).read_bytes())
+    assert other.fetch(tmp_path / "out") is None
+    entry._path(".json").write_text(entry._path(".json").read_text().replace("scale", "scalf"))
+    assert entry.fetch(tmp_path / "out") is None
+
+
+def test_nothing_is_kept_of_a_model_that_was_replaced_while_it_compiled(tmp_path, folder):
+    entry = entry_of(tmp_path)
+    newer = models.affine(tmp_path / "m", 3, 1)
+    entry.store(newer, {})
+    entry.store_failure("it is cut short")
+    assert (entry.fetch(tmp_path / "out"), entry.failure()) == (None, None)
+
+
+def test_a_failure_takes_the_place_of_the_variant_before_it(tmp_path):
+    entry = filled(tmp_path)
+    entry.store_failure("it is wrong")
+    assert (entry.fetch(tmp_path / "out"), entry.failure()) == (None, "it is wrong")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_compiler_ends_optimize_and_is_not_remembered(
+    tmp_path, folder, monkeypatch, number
+):
+    isolated, stop = driver.isolated, partial(signal.raise_signal, number)
+    monkeypatch.setattr(driver, "isolated", lambda *given: isolated(*given[:3], stop))
+    # A shell starts a background job with SIGINT ignored, and a child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(Stopped, match="MNN's converter was stopped"):
+            optimize(models.affine(tmp_path / "m", 2, 1), "mnn")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert list(folder.iterdir()) == []
 
 
 def test_a_folder_that_others_can_write_is_not_used(tmp_path, folder):

@@ -33,9 +33,10 @@ class Entry:
     """The place of one model's variant for one runtime and target, whether it is filled or not."""
 
     def __init__(self, source: Report, to: str, target: Target | None) -> None:
-        files = [source.path, *(source.path.parent / name for name in source.external_files)]
+        self._files = [source.path, *(source.path.parent / name for name in source.external_files)]
+        self._digests = [*map(_digest, self._files)]
         arch, features = this_cpu()  # They decide whether the variant could be checked.
-        made_from = [*map(_digest, files), to, target and asdict(target), arch, sorted(features)]
+        made_from = [*self._digests, to, target and asdict(target), arch, sorted(features)]
         self._name = hashlib.sha256(json.dumps([*made_from, _compilers()]).encode()).hexdigest()
 
     def fetch(self, out: Path) -> dict[str, Any] | None:
@@ -43,7 +44,7 @@ class Entry:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             record = json.loads(self._path(".json").read_bytes())
             shutil.copyfile(self._path(".variant"), out)
-            if _digest(out) == record["sha256"]:
+            if self._checksum(out, record["facts"]) == record["sha256"]:
                 for suffix in (".variant", ".json"):
                     os.utime(self._path(suffix))
                 return dict(record["facts"])
@@ -52,11 +53,14 @@ class Entry:
 
     def store(self, variant: Path, facts: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
+            if self._source_changed():
+                return
             self._path(".failure").unlink(missing_ok=True)
             with self._replacing(".variant") as draft:
                 shutil.copyfile(variant, draft)
+            record = {"sha256": self._checksum(variant, facts), "facts": facts}
             with self._replacing(".json") as draft:
-                draft.write_text(json.dumps({"sha256": _digest(variant), "facts": facts}))
+                draft.write_text(json.dumps(record))
             _trim(_folder())
 
     def failure(self) -> str | None:
@@ -67,8 +71,22 @@ class Entry:
         return None
 
     def store_failure(self, message: str) -> None:
-        with contextlib.suppress(OSError), self._replacing(".failure") as draft:
-            draft.write_text(message, "utf-8", "replace")
+        """It takes the place of any variant from before, which may have the same fault."""
+        with contextlib.suppress(OSError):
+            if self._source_changed():
+                return
+            self._path(".variant").unlink(missing_ok=True)
+            with self._replacing(".failure") as draft:
+                draft.write_text(message, "utf-8", "replace")
+
+    def _source_changed(self) -> bool:
+        """If a new export replaced the file meanwhile, the compiler may have read either."""
+        return self._digests != [*map(_digest, self._files)]
+
+    def _checksum(self, variant: Path, facts: dict[str, Any]) -> str:
+        """It fits no other entry, and no other account of how the variant was checked."""
+        covered = json.dumps([self._name, _digest(variant), facts])
+        return hashlib.sha256(covered.encode()).hexdigest()
 
     def _path(self, suffix: str) -> Path:
         return _folder() / (self._name + suffix)

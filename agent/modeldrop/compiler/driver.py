@@ -15,7 +15,7 @@ from modeldrop.compiler import agreement, cache, converters
 from modeldrop.compiler.converters import Kernel
 from modeldrop.compiler.importers import IMPORTED, interface_obstacles
 from modeldrop.compiler.inspection import Report, inspect
-from modeldrop.compiler.isolation import isolated
+from modeldrop.compiler.isolation import Stopped, isolated
 from modeldrop.compiler.shapes import open_inputs
 from modeldrop.compiler.tvm import targets
 from modeldrop.compiler.tvm.batches import static_shape
@@ -85,6 +85,8 @@ def compile_model(
                     raise Rejected(Code.COMPILE_FAILED, message)
                 try:
                     facts = _build(source, cpu, draft, progress, with_source, only_to_win)
+                except Stopped:
+                    raise
                 except Rejected as error:
                     entry.store_failure(error.message)
                     raise
@@ -129,6 +131,8 @@ def optimize(
                 progress=partial(_labelled, progress, label),
                 only_to_win=True,
             )
+        except Stopped:
+            raise
         except ModeldropError as error:
             if error.message.startswith(REFUSAL):
                 refused.add(to)
@@ -227,6 +231,8 @@ def _build(
         call = partial(converters.to_mnn, model, source, draft)
     try:
         kernels = isolated(subject, Code.COMPILE_FAILED, _STEP_TIMEOUT_S, call, progress)
+    except Stopped:
+        raise
     except Rejected as error:
         # A converter stops at the first operator that it lacks, or crashes without naming it.
         message = "; ".join([error.message.rstrip("."), *source.obstacles[to]])

@@ -25,6 +25,12 @@ _PROGRESS = "INFO: modeldrop: "
 _PROGRESS_EVERY_S = 3.0
 _ROUTINE_LINES = ("INFO", "The device supports", "Don't has bizCode", "Start to", "CPU Group")
 _FAILED_CHECK = re.compile(r"^\[[\d:]+\] \S*:\d+: (Check failed: .* ==> )?")
+# The last is what Windows gives after Ctrl-C.
+_STOPPED_STATUSES = (-signal.SIGINT, -signal.SIGTERM, -getattr(signal, "SIGHUP", 1), 0xC000013A)
+
+
+class Stopped(Rejected):
+    """Somebody ended the child, as Ctrl-C does, which says nothing about the model."""
 
 
 def isolated(
@@ -57,6 +63,8 @@ def isolated(
                 child.kill()
         if status is None:
             raise Rejected(code, f"{subject} did not finish in {timeout_s:g} s")
+        if status in _STOPPED_STATUSES:
+            raise Stopped(code, f"{subject} was stopped")
         if status or not (folder / _ANSWER).exists():
             how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
             raise Rejected(code, ": ".join([f"{subject} {how}", *output_lines(folder / LOG)[-1:]]))
@@ -94,6 +102,9 @@ def output_lines(log: Path) -> list[str]:
 
 def _serve(folder: str) -> None:
     system.disable_core_dumps()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        # Inside a native library, KeyboardInterrupt would come out as an error of the library's.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.chdir(folder)
     try:
         answer: Any = pickle.loads(Path(_CALL).read_bytes())()
