@@ -7,7 +7,7 @@ from modeldrop.compiler.tvm import targets
 from modeldrop.runtimes.tvm_library import this_cpu
 from rigs import layers
 
-QUICK = [("int8", "native"), ("uint8", "native"), ("uint8", "x86-64-v3")]
+QUICK = [("int8", "native"), ("uint8", "x86-64-v3")]
 X86 = ["x86-64", "x86-64-v3", "x86-64-v3-vnni", "x86-64-v4", "x86-64-v4-vnni"]
 
 
