@@ -18,7 +18,7 @@ from modeldrop.compiler.isolation import isolated
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.release import Platform
 from modeldrop.runtimes.base import Source, load_on_other_kernels
-from rigs import models, variants
+from rigs import layers, models, variants
 
 
 def refusal(model, to="mnn"):
@@ -60,6 +60,26 @@ def test_wrong_numbers_leave_no_file(tmp_path):
     a, b = (graph.input(name, [1, 8], "int16", (0.01, 0)) for name in "ab")
     graph.op("ADD", [a, b], [graph.output("y", [1, 8], "int16", (0.03, 0))], "AddOptions")
     assert "output y differs from the source's" in refusal(model.save(tmp_path / "m")).message
+
+
+@pytest.mark.parametrize(("depth", "groups"), [(128, None), (8, 1)])
+def test_a_dynamic_range_layer_may_be_computed_in_float_but_not_wrongly(tmp_path, depth, groups):
+    net = layers.Layers("float32", narrow=True)
+    y = net.conv(net.input("x", [1, 8, 8, depth]), depth, (3, 3), groups=groups)
+    source = net.save(tmp_path / "m", y)
+    (layer,) = net.graph.raw.operators
+    stored = net.graph.raw.tensors[layer.inputs[1]]
+    steps = np.asarray(models.read(source).buffers[stored.buffer].data).view(np.int8)
+    scales = np.reshape(stored.quantization.scale, (-1, 1, 1, 1) if groups else -1)
+
+    def compare(factor):
+        layer.inputs[1] = net.graph.constant(steps.reshape(stored.shape) * scales * factor)
+        variant = Source("litert", {"model": str(net.save(tmp_path / "float", y))})
+        return agreement.compare(source, inspect(source), variant)
+
+    assert compare(1) == 12
+    with pytest.raises(Rejected, match="differs from the source's"):
+        compare(1.05)
 
 
 def test_a_converter_that_crashes_leaves_no_file(corpus, tmp_path):

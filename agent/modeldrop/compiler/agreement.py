@@ -55,7 +55,8 @@ def _compare(source: Model, other_kernels: Model | None, variant: Model, report:
     wanted, offered = (model.describe().signatures[0] for model in (source, variant))
     _check_interface(wanted, offered)
     # A float input that the model quantises needs a stronger nudge to round differently.
-    nudge = 4e-3 if any(name in report.operators for name in _ONNX_QUANTISERS) else 1e-6
+    rounds = report.has_dynamic_range or any(name in report.operators for name in _ONNX_QUANTISERS)
+    nudge = 4e-3 if rounds else 1e-6
     random = np.random.default_rng(0)
     gaps: dict[str, list[_Gap]] = {spec.name: [] for spec in wanted.outputs}
     for trial in range(_TRIALS):

@@ -32,6 +32,8 @@ class Report:
     """`probabilities` or `logits`, for each output whose last operator shows which."""
     external_files: tuple[str, ...] = ()
     """The files beside it that hold weights."""
+    has_dynamic_range: bool = False
+    """Whether a layer with 8-bit weights takes floats, which it quantises at each job."""
 
     def check(self) -> None:
         """Raise Rejected(BAD_MODEL) if the file cannot run on its own runtime."""

@@ -83,6 +83,7 @@ def read(path: Path, data: Bytes) -> Report:
         operators=dict(operators.most_common()),
         weight_bytes=sum(sizes[index] for index in weights if index),
         details={"schema_version": version, "subgraphs": len(graphs)},
+        has_dynamic_range=bool(hybrid),
     )
 
 
