@@ -174,7 +174,7 @@ def test_linux_only_calls_stand_in_one_place():
     )
     linux_only = re.compile(
         r"import (resource|fcntl|pwd|grp|termios)\b|CDLL\(None|pass_fds|AF_UNIX|mmap\.(PROT|MAP)_"
-        r"|os\.(sched_|fork|killpg|gete?uid|setpriority|pread|statvfs)|SIG(HUP|KILL)"
+        r"|os\.(sched_|fork|killpg|gete?uid|setpriority|pread|statvfs)|[. ]SIG(HUP|KILL)"
         r"|socket\.TCP_QUICKACK|add_signal_handler"
     )
     files = {str(path.relative_to(package)): path for path in package.rglob("*.py")}

@@ -46,6 +46,7 @@ def test_spoiled_deployments_are_refused_and_change_nothing(fleet, affine, tmp_p
     assert pi.model("m") == reported and pi.ask("m")["model_version"] == "v3"
 
     fleet.wire.publish(DESIRED, old, retain=True)
+    pi.until(lambda: len(refusals(pi)) == len(attempts) + 1)
     pi.kill()
     pi.start()
     pi.until(lambda: len(refusals(pi)) == len(attempts) + 2)
