@@ -13,6 +13,7 @@ from benchmarks.load import Job
 from benchmarks.rig import MODELDROP, Rig
 from benchmarks.specimens import Specimen
 
+_WORKER = "modeldrop-work"
 _SETTLED = ("measured", "configured")
 
 
@@ -35,13 +36,13 @@ class Device:
     def processes(self) -> list[psutil.Process]:
         """The daemon first. A fork server is among them only if it is there to stay."""
         self._rig.load.wait(
-            lambda: len(self._workers()) > 1 or self._workers() == self._children(),
+            lambda: len(self._workers()) > 1 or not any(map(_is_fork_server, self._children())),
             "the fork server to end",
         )
         return [psutil.Process(pid) for pid in (self._process.pid, *self._children())]
 
     def _workers(self) -> list[int]:
-        return [pid for pid in self._children() if _name_of(pid) == "modeldrop-work"]
+        return [pid for pid in self._children() if _name_of(pid) == _WORKER]
 
     def _children(self) -> list[int]:
         """psutil would read all of /proc for this, which is too slow between two jobs."""
@@ -99,6 +100,14 @@ class Device:
         began = time.perf_counter()
         self.start()
         return self._rig.load.drain().arrived - began
+
+
+def _is_fork_server(pid: int) -> bool:
+    """A forked worker has the server's arguments, and another name."""
+    with contextlib.suppress(OSError):
+        arguments = Path(f"/proc/{pid}/cmdline").read_text()
+        return "fork_server" in arguments and _name_of(pid) != _WORKER
+    return False
 
 
 def _name_of(pid: int) -> str:
