@@ -103,11 +103,11 @@ class Device:
 
 
 def _is_fork_server(pid: int) -> bool:
-    """A forked worker has the server's arguments, and another name."""
+    """A forked worker has the server's arguments and another name. One that is ending has none."""
     with contextlib.suppress(OSError):
         arguments = Path(f"/proc/{pid}/cmdline").read_text()
-        return "fork_server" in arguments and _name_of(pid) != _WORKER
-    return False
+        return not arguments or ("fork_server" in arguments and _name_of(pid) != _WORKER)
+    return True
 
 
 def _name_of(pid: int) -> str:
