@@ -43,9 +43,9 @@ def start_streams(rig: Rig, device: Device, url: str, rates: dict[str, int]) -> 
     device.start("--config", str(config))
 
 
-def with_detector(rig: Rig) -> Device:
+def with_detector(rig: Rig, *more: str) -> Device:
     device, recipe = Device(rig), SCRIPTS.parent / "configs/recipes/ssd.toml"
-    options = ["--recipe", recipe, "--labels", rig.corpus_file(LABELS)]
+    options = ["--recipe", recipe, "--labels", rig.corpus_file(LABELS), *more]
     device.push(rig.corpus_file(DETECTOR), "detector", *options)
     return device
 

@@ -17,7 +17,8 @@ from benchmarks.timing import interleave
 _WARM_UP_RESULTS = 10
 _RESULTS = 2 * camera.LOOP_FRAMES * camera.DETECTOR_FPS // camera.FPS
 _B_FRAMES = {"with B-frames, as x264 makes it": 3, "with none, as most cameras send it": 0}
-_OURS, _USUAL, _CAREFUL = "modeldrop", "OpenCV loop", "loop with grab and retrieve"
+_OURS, _OPTIMIZED = "modeldrop", "modeldrop --optimize"
+_USUAL, _CAREFUL = "OpenCV loop", "loop with grab and retrieve"
 
 
 class _Turn(NamedTuple):
@@ -35,16 +36,20 @@ def run(rig: Rig) -> None:
     report.figure("processes", [len(family)], "", Goal("at most", 2))
     report.figure("libraries of PyAV", [len(codecs)], "", Goal("at most", 0))
     device.stop()
+    devices = {_OURS: device, _OPTIMIZED: camera.with_detector(rig, "--optimize")}
+    variant = devices[_OPTIMIZED].serving("detector")["variant"]
+    plan += f"; with --optimize {variant}, {devices[_OPTIMIZED].plan('detector')}"
+    devices[_OPTIMIZED].stop()
     for kind, b_frames in _B_FRAMES.items():
         report.heading(f"1080p H.264 {kind}, at {camera.FPS} fps, an SSD at {camera.DETECTOR_FPS}")
         report.note(f"modeldrop chose {plan}")
         with rig.scope():
-            _compare(rig, device, camera.serve_clip(rig, 90, b_frames))
+            _compare(rig, devices, camera.serve_clip(rig, 90, b_frames))
 
 
-def _compare(rig: Rig, device: Device, url: str) -> None:
+def _compare(rig: Rig, devices: dict[str, Device], url: str) -> None:
     contenders = {
-        _OURS: partial(_ours, rig, device, url),
+        **{name: partial(_ours, rig, device, url) for name, device in devices.items()},
         _USUAL: partial(_loop, rig, url, "read"),
         _CAREFUL: partial(_loop, rig, url, "grab"),
     }
@@ -55,8 +60,9 @@ def _compare(rig: Rig, device: Device, url: str) -> None:
         report.figure(f"{name}: CPU for a result", cpu_ms[name], "ms")
         report.figure("  results", [turn.per_s for turn in each], "/s", same_rate)
         report.figure("  memory", [turn.mib for turn in each], "MiB")
-    for name, goals in ((_USUAL, [Goal("at most", 0.7)]), (_CAREFUL, [])):
-        report.figure(f"{_OURS} / {name}", ratios(cpu_ms[_OURS], cpu_ms[name]), "x", *goals)
+    for ours in devices:
+        for name, goals in ((_USUAL, [Goal("at most", 0.7)]), (_CAREFUL, [])):
+            report.figure(f"{ours} / {name}", ratios(cpu_ms[ours], cpu_ms[name]), "x", *goals)
 
 
 def _ours(rig: Rig, device: Device, url: str) -> _Turn:

@@ -1,5 +1,6 @@
 """The loss or damage of any one stored file costs no model, and shows in health."""
 
+import hashlib
 import shutil
 import signal
 import subprocess
@@ -35,8 +36,9 @@ def disk_errors(pi):
 
 
 def stored_copy(pi, model):
-    files = pi.state_dir.glob("models/m/files/*")
-    return next(path for path in files if path.read_bytes() == model.read_bytes())
+    path = pi.state_dir / "models/m/files" / hashlib.sha256(model.read_bytes()).hexdigest()
+    assert path.exists()
+    return path
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
