@@ -26,6 +26,16 @@ Device = Annotated[
     str | None, Option(metavar="D", help="This device's name. [default: from its hardware]")
 ]
 Groups = Annotated[list[str] | None, Option(metavar="G", help="Join this group.")]
+UpdateGroups = Annotated[
+    list[str] | None, Option(metavar="G", help="Join this group, and take none of its jobs.")
+]
+Admin = Annotated[
+    list[Path] | None,
+    Option(metavar="KEY.pub", help="Let this key change the keys and settings from afar."),
+]
+Secrets = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A model key, for encrypted releases.")
+]
 Streams = Annotated[
     list[str] | None,
     Option(metavar="SOURCE=MODEL", help="Run the model on a camera, microphone, file or topic."),

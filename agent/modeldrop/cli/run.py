@@ -6,15 +6,28 @@ from typing import Annotated
 from typer import Exit, Option
 
 from modeldrop import system
-from modeldrop.cli.options import Broker, Device, Groups, Streams, Trust, grouped
+from modeldrop.cli.options import (
+    Admin,
+    Broker,
+    Device,
+    Groups,
+    Secrets,
+    Streams,
+    Trust,
+    UpdateGroups,
+    grouped,
+)
 
 
 @grouped
 def run(
     *,
     trust: Trust = None,
+    admin: Admin = None,
+    secret: Secrets = None,
     device: Device = None,
     group: Groups = None,
+    update_group: UpdateGroups = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For models. [default: ~/.local/state/modeldrop]")
     ] = None,
@@ -36,6 +49,9 @@ def run(
         "trust": trust,
         "device": device,
         "groups": group,
+        "update_groups": update_group,
+        "admin": admin,
+        "secret": secret,
         "state_dir": state_dir,
         "streams": stream,
         "objective": objective,

@@ -69,7 +69,7 @@ def load_trusted_keys(entries: Iterable[Trust]) -> dict[str, TrustedKey]:
         public = load_public_key(entry.key)
         if key_id(public) in keys:
             raise Rejected(Code.BAD_CONFIG, f"the key in {entry.key} is trusted twice: keep one")
-        keys[key_id(public)] = TrustedKey(public, entry.models, entry.native_code)
+        keys[key_id(public)] = TrustedKey(public, entry.models, entry.native_code, entry.signatures)
     return keys
 
 

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from modeldrop.config.window import DailyWindow
 from modeldrop.protocol import topics
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.runtimes import RUNTIMES
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from modeldrop.config.sources import Address
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_MAX_BROKERS = 8
+_KEY_URI = re.compile(r"[a-z][a-z0-9+]+:")
 _DEVICE_OR_FILE = ("/dev/video", "/dev/v4l/", "alsa:", "file:")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
@@ -49,9 +52,26 @@ class Endpoint(NamedTuple):
         return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
 
-def _url(url: str) -> str:
-    Endpoint.parse(url)
-    return url
+def _urls(urls: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    if not (listed := (urls,) if isinstance(urls, str) else urls) or len(listed) > _MAX_BROKERS:
+        raise ValueError(f"expected a URL, or a list of 1 to {_MAX_BROKERS} URLs")
+    for url in listed:
+        Endpoint.parse(url)
+    return urls
+
+
+def _window(text: str) -> str:
+    DailyWindow.parse(text)
+    return text
+
+
+def _key(text: Any, info: ValidationInfo) -> Any:
+    is_file = isinstance(text, str | Path) and not _KEY_URI.match(str(text))
+    return str(_beside_the_file(Path(text), info)) if is_file else text
+
+
+def _one_or_more(value: Any) -> Any:
+    return (value,) if isinstance(value, str | Path) else value
 
 
 def _name(text: str, info: ValidationInfo) -> str:
@@ -140,7 +160,7 @@ def _named(streams: tuple["Stream", ...]) -> tuple["Stream", ...]:
     return tuple(named)
 
 
-Url = Annotated[str, AfterValidator(_url)]
+Urls = Annotated[str | tuple[str, ...], AfterValidator(_urls)]
 Name = Annotated[str, AfterValidator(_name)]
 Levels = Annotated[str, AfterValidator(_levels)]
 File = Annotated[Path, AfterValidator(_beside_the_file)]
@@ -157,6 +177,7 @@ class Trust(Section):
     key: File
     models: tuple[str, ...] = ("*",)
     native_code: bool = True
+    signatures: Annotated[int, Field(ge=1, le=8)] = 1
 
 
 class Stream(Section):
@@ -165,6 +186,8 @@ class Stream(Section):
     topic: Annotated[str, AfterValidator(_filter)] | None = None
     source: Annotated[str, AfterValidator(_source)] | None = Field(None, repr=False)
     """It may hold a password: show `name` in its place."""
+    password_file: File | None = None
+    """The password of the user that the source's URL names."""
     name: Name | None = None
     model: Name
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
@@ -228,8 +251,8 @@ class Limits(Section):
 class Config(Section):
     _secret_file: Path | None = None
 
-    broker: Url = "mqtt://localhost:1883"
-    update_broker: Url | None = None
+    broker: Urls = "mqtt://localhost:1883"
+    update_broker: Urls | None = None
     username: str | None = None
     password_file: File | None = None
     ca_file: File | None = None
@@ -245,10 +268,21 @@ class Config(Section):
     replies: Levels = "replies"
     models: tuple[Name, ...] = ()
     devices: tuple[Name, ...] = ()
+    key: Annotated[
+        tuple[Annotated[str, BeforeValidator(_key)], ...], BeforeValidator(_one_or_more)
+    ] = Field(default=(), repr=False)
 
     device: Name | None = None
     groups: tuple[Name, ...] = ()
     trust: tuple[Annotated[Trust, BeforeValidator(_trust)], ...] = ()
+    update_groups: tuple[Name, ...] = ()
+    admin: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()
+    admin_threshold: Annotated[int, Field(ge=1, le=8)] = 1
+    locked: tuple[str, ...] = ()
+    credentials_dir: File | None = None
+    secret: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()
+    update_window: Annotated[str, AfterValidator(_window)] | None = None
+    hold_updates: bool = False
     state_dir: File | None = None
     mirror_ca_file: File | None = None
     streams: Annotated[
@@ -276,6 +310,15 @@ class Config(Section):
             raise ValueError(f"replies must not begin with {self.replies.split('/')[0]}")
         return self
 
+    def brokers(self, *, updates: bool = False) -> tuple[Endpoint, ...]:
+        """The broker for jobs or for updates, and then its fallbacks."""
+        urls = (updates and self.update_broker) or self.broker
+        return tuple(map(Endpoint.parse, (urls,) if isinstance(urls, str) else urls))
+
+    def all_groups(self) -> tuple[str, ...]:
+        """Those whose deployments and settings reach the device. It takes jobs in `groups` only."""
+        return tuple(dict.fromkeys((*self.groups, *self.update_groups)))
+
     def topic_streams(self) -> list[tuple[str, Stream]]:
         """The streams whose frames come from the broker, each with its filter."""
         return [(stream.topic, stream) for stream in self.streams if stream.topic]
@@ -293,7 +336,8 @@ class Config(Section):
     def secret_files(self) -> list[str]:
         """Those that no child process may read."""
         paths = (self.password_file, self.cert_key_file or self.cert_file, self._secret_file)
-        return [str(path) for path in paths if path]
+        cameras = (stream.password_file for stream in self.streams)
+        return [str(path) for path in (*paths, *cameras, *self.secret) if path]
 
     def for_model(self, name: str) -> ModelSettings:
         return self.model.get(name) or ModelSettings()

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from modeldrop.config.keys import load_trusted_keys
-from modeldrop.config.settings import Config, Endpoint
+from modeldrop.config.settings import Config
 from modeldrop.device.jobs.mqtt_source import MqttJobSource, client_id
 from modeldrop.device.jobs.queue import JobQueue
 from modeldrop.device.jobs.sinks import CaptureSink, LabelSink
@@ -54,7 +54,7 @@ class Daemon:
         self.loaded, self.stopping = asyncio.Event(), asyncio.Event()
         self.listeners: list[Callable[[], None]] = []
         self._config, self._state_dir, self._keys = config, state_dir, trusted_keys(config)
-        self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
+        self._topics, self._targets = Topics(config.prefix), targets_of(device, config.all_groups())
         self._queues: dict[str, JobQueue] = {}
         self._reports: dict[str, RetainedPublisher] = {}
         self._stages: dict[str, object] = {}
@@ -64,8 +64,8 @@ class Daemon:
         self.host = ResourceBudget(config, device)
         self.host.on_replan, self.host.second_of = self._replan, self._second_of
         self.intake = MqttJobSource(config, device, self._queues, self.host.job_memory)
-        identity = ClientOptions(
-            Endpoint.parse(config.update_broker or config.broker),
+        identity = ClientOptions.of(
+            config.brokers(updates=True),
             client_id(config, device, "updates"),
             will=lambda: self.presence.will(),
         )
@@ -88,7 +88,9 @@ class Daemon:
         if config.home_assistant:
             from modeldrop.device.telemetry.homeassistant import HomeAssistant
 
-            self._home_assistant = HomeAssistant(config, device, self.snapshots)
+            self._home_assistant = HomeAssistant(
+                config, device, self.snapshots, self.presence.reports
+            )
         if any(stream.source for stream in config.streams):
             from modeldrop.device.sources.registry import Sources
 

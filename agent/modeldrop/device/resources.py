@@ -70,6 +70,8 @@ class ResourceBudget:
                 )
         self.secrets = config.secret_files()
         """Files that no worker may read."""
+        self.model_keys: dict[str, bytes] = {}
+        """For encrypted releases, by id."""
         self.activity, self.cores = Activity(), Cores(self.machine.cpus)
         self.forks = ForkServer()
         self.job_memory = JobMemory(config.limits)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterable
 
-from modeldrop.config.settings import Config, Endpoint
+from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.model_list import listed_models
 from modeldrop.protocol.topics import MODEL_LIST, Address, Topics, targets_of
@@ -40,7 +40,7 @@ class DeploymentSubscriptions:
         """`held` gives the models that the device has."""
         self.on_change: Callable[[], None] = lambda: None
         self._config, self._device, self._session, self._held = config, device, session, held
-        self._topics, self._targets = Topics(config.prefix), targets_of(device, config.groups)
+        self._topics, self._targets = Topics(config.prefix), targets_of(device, config.all_groups())
         self._listed: frozenset[str] = frozenset()
         self._fetched: set[str] = set()
         self._retention: Retention | None = None
@@ -130,5 +130,5 @@ class DeploymentSubscriptions:
         if config.groups and v5 and not config.update_broker:
             self._shares = self._session.capabilities.shared_subscriptions
         elif config.groups:
-            async with Prober(config, Endpoint.parse(config.broker), device) as prober:
+            async with Prober(config, config.brokers()[0], device) as prober:
                 self._shares = await features.probe_sharing(prober, topics.probe(device))

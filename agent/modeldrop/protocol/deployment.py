@@ -94,6 +94,8 @@ class Deployment(Document):
     versions: dict[str, str] = {}
     """A short digest of what each named version of this model stood for, oldest first."""
     rollout: RolloutPlan | None = None
+    rollback: bool = False
+    """It goes back to an earlier release, so devices take it even while they hold updates."""
 
     @model_validator(mode="after")
     def _names_its_release(self) -> Self:

@@ -29,6 +29,12 @@ class Code(StrEnum):
     WRONG_ADDRESS = "wrong_address"
     STALE = "stale"
     UNSUPPORTED = "unsupported"
+    TOO_FEW_SIGNATURES = "too_few_signatures"
+
+    # Managing a board
+    VERSION_SKIPPED = "version_skipped"
+    SETTING_LOCKED = "setting_locked"
+    NOT_MANAGED = "not_managed"
 
     # Permanent errors of a release
     LOAD_FAILED = "load_failed"
@@ -49,6 +55,8 @@ class Code(StrEnum):
     BROKER_REFUSED = "broker_refused"
     SOURCE_UNAVAILABLE = "source_unavailable"
     DUPLICATE_ID = "duplicate_id"
+    SECRET_MISSING = "secret_missing"
+    UPDATE_HELD = "update_held"
 
     # Commands
     BAD_CONFIG = "bad_config"
@@ -95,6 +103,7 @@ _TRANSIENT = frozenset(
         Code.RUNTIME_MISSING,
         Code.BROKER_UNREACHABLE,
         Code.SOURCE_UNAVAILABLE,
+        Code.SECRET_MISSING,
     }
 )
 

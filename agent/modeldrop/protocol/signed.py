@@ -1,8 +1,8 @@
 """Signed documents of any kind, and the rule that makes a replayed one harmless."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from modeldrop.protocol.schema import Versioned
 
@@ -35,6 +35,19 @@ class Signed(Generic[D]):
     """The signed bytes, which may hold fields that only a later modeldrop reads."""
     signatures: tuple[dict[str, str], ...] = ()
     """As they stood in the envelope."""
+    cosigners: tuple[str, ...] = ()
+    """The ids of the other trusted keys that signed it."""
+
+    @property
+    def signers(self) -> tuple[str, ...]:
+        return self.key_id, *self.cosigners
+
+    def for_each_signer(self) -> list[Self]:
+        """Once under each key, so that it outlasts the revocation of any one of them."""
+        return [
+            replace(self, key_id=name, cosigners=tuple(sorted(set(self.signers) - {name})))
+            for name in self.signers
+        ]
 
     @property
     def order_key(self) -> tuple[int, str]:

@@ -21,6 +21,33 @@ class Cpu(Schema):
     """How many the daemon may use."""
 
 
+class Problem(Schema):
+    code: str
+    detail: str
+
+
+class Managed(Schema):
+    """What a device with admin keys holds of the fleet's keys and settings."""
+
+    admins: tuple[str, ...]
+    admin_threshold: int
+    trust: int = 0
+    """The version of the fleet's keys, or 0 before the first."""
+    trust_digest: Digest | None = None
+    settings: dict[str, int] = {}
+    """The sequence of each target's settings that are in effect."""
+    settings_seen: dict[str, int] = {}
+    settings_problem: Problem | None = None
+    """Why the settings that it has seen are not in effect. Without it, they are being applied."""
+    locked: tuple[str, ...] = ()
+    moved_to: str | None = None
+    """Where it reports now, in the last status that it left on this broker."""
+    nonce: str = ""
+    """For the next request."""
+    held: tuple[str, ...] = ()
+    """The envelopes of the keys and settings that it has, and that the broker has lost."""
+
+
 class Status(Schema):
     """On `devices/D/status`."""
 
@@ -35,6 +62,9 @@ class Status(Schema):
     keys: tuple[str, ...] = ()
     supports: tuple[str, ...] = ()
     """What it accepts in a recipe's `requires`, beyond what release 0.1.0 does."""
+    secrets: tuple[str, ...] = ()
+    """The ids of the model keys with which it can decrypt a release."""
+    managed: Managed | None = None
 
     def platform(self) -> Platform | None:
         if self.cpu is None:
@@ -104,11 +134,6 @@ class SourceHealth(Schema):
     gaps: int = 0
     lost_s: Number = 0
     """How often the sound was interrupted, and how much of it no model heard."""
-
-
-class Problem(Schema):
-    code: str
-    detail: str
 
 
 class Health(Schema):
@@ -199,16 +224,19 @@ class ModelStatus(Schema):
     update: Update | None = None
     seen: dict[str, int] = {}
     """The newest trusted sequence of each target."""
+    held: tuple[str, ...] = ()
+    """The envelopes of those deployments, where the broker has an older one or none."""
 
 
 class Event(Schema):
-    """On `devices/D/events`: a change of phase, or a deployment that was not believed."""
+    """On `devices/D/events`: a change of phase, of keys or of settings, or a refused document."""
 
     time: Number | None
     device: str
     model: str
+    """Empty unless it is about a deployment."""
     event: str
-    """`phase` or `refused`."""
+    """`phase`, `refused`, `trust`, `settings` or `request`."""
     target: str = ""
     sequence: int | None = None
     version: str | None = None

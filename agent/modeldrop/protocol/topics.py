@@ -92,7 +92,7 @@ class Address(NamedTuple):
     """A parsed topic. Its parts are as they came, and may not be valid names."""
 
     target: str
-    """Empty for `blobs` and `pending`."""
+    """Empty for `blobs`, `pending` and `trust`."""
     kind: str
     model: str
     tail: str | None
@@ -118,7 +118,7 @@ class Topics:
             target = f"{first}/{name}"
         elif first == ALL:
             target = ALL
-        elif first in ("blobs", "pending"):
+        elif first in ("blobs", "pending", "trust"):
             target, rest = "", f"{first}/{rest}"
         else:
             return None
@@ -142,6 +142,18 @@ class Topics:
 
     def pending(self, model: str, release: str) -> str:
         return f"{self._root}pending/{model}/{release}"
+
+    def trust(self, version: int | str) -> str:
+        return f"{self._root}trust/{version}"
+
+    def settings(self, target: str) -> str:
+        return f"{self._root}{target}/settings"
+
+    def request(self, device: str, request_id: str) -> str:
+        return self.build(device_target(device), "requests", request_id)
+
+    def response(self, device: str, request_id: str) -> str:
+        return self.build(device_target(device), "responses", request_id)
 
     def infer(self, target: str, model: str, tail: str | None = None) -> str:
         return self.build(target, "infer", model, tail)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from modeldrop.config.settings import Config, Endpoint
+from modeldrop.config.settings import Config
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_reply import MqttReply
 from modeldrop.device.jobs.queue import JobQueue
@@ -130,8 +130,8 @@ class MqttJobSource:
         self, purpose: str, persistent: bool, on_message: Callable[[Message], None]
     ) -> Session:
         config = self._config
-        identity = ClientOptions(
-            Endpoint.parse(config.broker), client_id(config, self._device, purpose), persistent
+        identity = ClientOptions.of(
+            config.brokers(), client_id(config, self._device, purpose), persistent=persistent
         )
         limit = config.limits.max_job_bytes
         # A group's job is not dealt again after a crash, so its session has no need of probes.
@@ -152,7 +152,7 @@ class MqttJobSource:
         """A connection of its own, so that no job's answer waits behind a backlog."""
         config = self._config
         name = client_id(config, self._device, "streams")
-        identity = ClientOptions(Endpoint.parse(config.broker), name)
+        identity = ClientOptions.of(config.brokers(), name)
         self.sessions.append(Session(config, identity, lambda _: None, max_payload_bytes=0))
         return self.sessions[-1]
 

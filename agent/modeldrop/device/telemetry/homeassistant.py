@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from modeldrop.config.settings import Config, Endpoint, Stream
+from modeldrop.config.settings import Config, Stream
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_source import client_id
 from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.pool.process import Reply
 from modeldrop.protocol.homeassistant import AVAILABILITY, DiscoveryTopics, slug
-from modeldrop.protocol.status import ModelHealth
+from modeldrop.protocol.status import Health, ModelHealth, Status
 from modeldrop.protocol.topics import Topics, is_publishable, wildcard_levels
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import ClientOptions
@@ -41,13 +41,18 @@ class _Sensor(NamedTuple):
 
 class HomeAssistant:
     def __init__(
-        self, config: Config, device: str, snapshots: Callable[[], Mapping[str, ModelSnapshot]]
+        self,
+        config: Config,
+        device: str,
+        snapshots: Callable[[], Mapping[str, ModelSnapshot]],
+        reports: Callable[[], tuple[Status, Health]],
     ) -> None:
+        self._reports = reports
         self._config, self._device, self._snapshots = config, device, snapshots
         self._topics = DiscoveryTopics(Topics(config.prefix), config.home_assistant_prefix, device)
         self._availability = self._topics.state(AVAILABILITY)
-        identity = ClientOptions(
-            Endpoint.parse(config.broker),
+        identity = ClientOptions.of(
+            config.brokers(),
             client_id(config, device, "homeassistant"),
             will=lambda: (self._availability, b"offline"),
         )

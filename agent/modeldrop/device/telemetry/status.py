@@ -72,6 +72,9 @@ class Presence:
     def will(self) -> tuple[str, bytes]:
         return self.topic, self._status("offline").encode()
 
+    def reports(self) -> tuple[Status, Health]:
+        return self._status(self._state), self._health()
+
     async def run(self) -> None:
         interval_s = self._host.config.health_interval_s
         timeout_s = self._intake.timeout_s
@@ -134,7 +137,7 @@ class Presence:
             state=state,
             instance=self._instance,
             agent=__version__,
-            groups=self._host.config.groups,
+            groups=self._host.config.all_groups(),
             cpu=Cpu(
                 arch=platform.arch,
                 model=platform.cpu_model,
@@ -144,6 +147,7 @@ class Presence:
             runtimes=platform.runtimes,
             supports=new_features(),
             keys=tuple(self._keys()),
+            secrets=tuple(self._host.model_keys),
         )
 
     def _health(self) -> Health:

@@ -27,12 +27,14 @@ QUIET_S = 0.08
 class Connection:
     """Make one with `connect`."""
 
-    def __init__(self, config: Config, broker: str, session: str | None = None) -> None:
+    def __init__(
+        self, config: Config, brokers: Sequence[Endpoint], session: str | None = None
+    ) -> None:
         self.config, self.topics = config, Topics(config.prefix)
         self.name = secrets.token_hex(6)
         persistent_name = session and f"{session}-{digest_of(config.prefix.encode())[:8]}"
         client_id = f"modeldrop-{persistent_name or self.name}"
-        options = ClientOptions(Endpoint.parse(broker), client_id, persistent=bool(session))
+        options = ClientOptions.of(brokers, client_id, persistent=bool(session))
         self.session = Session(
             config, options, self._on_message, max_payload_bytes=MAX_PACKET_BYTES
         )
@@ -169,8 +171,7 @@ async def connect(
     A named `session` outlives it, and what that has kept goes to `handler` at once.
     """
     check_credentials(config)
-    broker = config.broker if for_jobs else config.update_broker or config.broker
-    connection = Connection(config, broker, session)
+    connection = Connection(config, config.brokers(updates=not for_jobs), session)
     with connection.handling(handler):
         await connection.session.connect()
         running = asyncio.create_task(connection.session.run())

@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import hashlib
-import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
-from pathlib import Path
 from typing import TypeVar
 
 from modeldrop.fleet.broker.connection import STEP_TIMEOUT_S, Connection
@@ -17,6 +14,7 @@ from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.build import BuiltRelease
+from modeldrop.fleet.release.mirror import fill_mirror
 from modeldrop.protocol.deployment import Deployment, Lease
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.model_list import MAX_LISTED_MODELS, ModelList
@@ -134,22 +132,6 @@ async def upload(
             + (_DOTS if "." in model else ""),
         ) from None
     return total
-
-
-def fill_mirror(built: BuiltRelease, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for digest, source in built.chunks.whole.items():
-        draft = folder / f".{digest}"
-        if isinstance(source, bytes):
-            draft.write_bytes(source)
-        else:
-            shutil.copyfile(source, draft)
-            with draft.open("rb") as copy:
-                unchanged = hashlib.file_digest(copy, "sha256").hexdigest() == digest
-            if not unchanged:
-                draft.unlink()
-                raise Rejected(Code.BAD_MODEL, f"{source} changed during the push: push again")
-        draft.replace(folder / digest)
 
 
 @contextlib.asynccontextmanager

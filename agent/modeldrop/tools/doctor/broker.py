@@ -25,13 +25,11 @@ async def check_brokers(
     except ModeldropError as error:
         remedy = "correct that file or setting; to check the system service, use sudo"
         return [failed("login", error.message, remedy)]
-    rights = {config.broker: list(job_rights(config, device))}
-    rights.setdefault(config.update_broker or config.broker, []).extend(
-        update_rights(config, device)
-    )
+    rights = {endpoint: list(job_rights(config, device)) for endpoint in config.brokers()}
+    for endpoint in config.brokers(updates=True):
+        rights.setdefault(endpoint, []).extend(update_rights(config, device))
     findings: list[Finding] = []
-    for url, needed in rights.items():
-        endpoint = Endpoint.parse(url)
+    for endpoint, needed in rights.items():
         route = await asyncio.to_thread(list, check_route(config, endpoint))
         findings += route
         if not any(finding.verdict == "failed" for finding in route):
@@ -56,12 +54,12 @@ async def _check(
         yield ok("broker", f"{endpoint} speaks MQTT {'5' if prober.link.v5 else '3.1.1'}")
         for lack in prober.session.capabilities.lacking(qos=1, filters=["#"]):
             yield features.lacking("features", lack.message)
-        if endpoint == Endpoint.parse(config.broker):
+        if endpoint in config.brokers():
             sharing = await probe_sharing(prober, probe)
             yield features.check_sharing(sharing)
             if sharing is False:  # the ACL would take the blame
                 rights = [r for r in rights if not (r.subscription or "").startswith("$share/")]
-        if endpoint == Endpoint.parse(config.update_broker or config.broker):
+        if endpoint in config.brokers(updates=True):
             yield features.check_retention(await probe_retention(prober, probe), config)
     async with contextlib.AsyncExitStack() as stack:
         ours = await stack.enter_async_context(Prober(config, endpoint, device))

@@ -31,8 +31,8 @@ def check_clock(config: Config | None) -> Finding:
     if wall_time():
         return ok("clock", now)
     remedy = "set it: `timedatectl set-ntp true`"
-    urls = (config.broker, config.update_broker or "") if config else ()
-    if any(url.startswith(("mqtts:", "wss:")) for url in urls):
+    brokers = (*config.brokers(), *config.brokers(updates=True)) if config else ()
+    if any(broker.scheme in ("mqtts", "wss") for broker in brokers):
         return failed("clock", f"it reads {now}, at which no certificate is valid", remedy)
     return warning("clock", f"it reads {now}, so health and events carry no time", remedy)
 

@@ -2,9 +2,9 @@
 
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
@@ -27,6 +27,12 @@ class ClientOptions:
     persistent: bool = False
     will: Callable[[], tuple[str, bytes]] | None = None
     """Gives the topic and payload of a retained message."""
+    fallbacks: tuple[Endpoint, ...] = ()
+    """Tried in order while `endpoint` takes no connection."""
+
+    @classmethod
+    def of(cls, brokers: Sequence[Endpoint], client_id: str, **options: Any) -> Self:
+        return cls(brokers[0], client_id, fallbacks=tuple(brokers[1:]), **options)
 
 
 class Control(paho.Client):
@@ -112,8 +118,8 @@ def check_credentials(config: Config) -> None:
         read_secret(config.password_file, "the password")
     if setting := next((n for n in ("ca_file", "cert_file", "alpn") if getattr(config, n)), None):
         tls_context(config)
-        urls = filter(None, (config.broker, config.update_broker))
-        if not any(Endpoint.parse(url).scheme in ("mqtts", "wss") for url in urls):
+        brokers = (*config.brokers(), *config.brokers(updates=True))
+        if not any(broker.scheme in ("mqtts", "wss") for broker in brokers):
             raise Rejected(
                 Code.BAD_CONFIG, f"{setting} is set, but the broker's URL is not mqtts:// or wss://"
             )
