@@ -126,7 +126,8 @@ def deploy(
     broker: Broker,
     json: bool,
 ) -> None:
-    options |= {"to": to.target, "key": signing.key, "passphrase": signing.passphrase}
+    (target,) = to.targets
+    options |= {"to": target, "key": signing.keys(broker.settings(), required=True)}
     error = None
     with broker.client(trust=signing.trust) as client, shown() as show:
         try:

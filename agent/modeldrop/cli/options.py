@@ -3,6 +3,7 @@
 import functools
 import getpass
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +14,17 @@ from typer import BadParameter, Option
 
 from modeldrop.config.loading import load_config, read_secret
 from modeldrop.config.settings import Config
-from modeldrop.protocol.topics import ALL, device_target, group_target
+from modeldrop.protocol.topics import ALL, check_target, device_target, group_target
 
 if TYPE_CHECKING:
     from modeldrop.fleet.client import Client
+    from modeldrop.protocol.signing import SigningKey
 
 Json = Annotated[bool, Option("--json", help="Print JSON for programs.")]
+Out = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Write a bundle for `sign` and `import`, and publish nothing."),
+]
 Trust = Annotated[
     list[Path] | None, Option(metavar="KEY.pub", help="Take models that this key signed.")
 ]
@@ -97,24 +103,32 @@ class Broker(Group):
 
 @dataclass(frozen=True)
 class To(Group):
-    device: Annotated[str | None, Option(metavar="D", help="To this device.")] = None
-    group: Annotated[str | None, Option(metavar="G", help="To this group.")] = None
+    device: Annotated[
+        list[str] | None, Option(metavar="D", help="To this device. May be repeated.")
+    ] = None
+    group: Annotated[
+        list[str] | None, Option(metavar="G", help="To this group. May be repeated.")
+    ] = None
     all_: Annotated[bool, Option("--all", help="To every device.")] = False
 
     @property
-    def target(self) -> str:
-        if [self.device is not None, self.group is not None, self.all_].count(True) != 1:
-            raise BadParameter("give exactly one of --device, --group and --all")
-        if self.device is not None:
-            return device_target(self.device)
-        return ALL if self.group is None else group_target(self.group)
+    def targets(self) -> list[str]:
+        named = [*map(group_target, self.group or ()), *map(device_target, self.device or ())]
+        if bool(named) == self.all_:
+            raise BadParameter("give either --all, or one or more of --device and --group")
+        return [check_target(target) for target in dict.fromkeys(named)] or [ALL]
 
 
 @dataclass(frozen=True)
 class Signing(Group):
     key: Annotated[
-        Path, Option(metavar="FILE", envvar="MODELDROP_KEY", help="The private key to sign with.")
-    ]
+        list[str] | None,
+        Option(
+            metavar="FILE|URI",
+            help="A private key to sign with. May be repeated. "
+            "[default: MODELDROP_KEY, or the setting `key`]",
+        ),
+    ] = None
     passphrase_file: Annotated[
         Path | None,
         Option(metavar="FILE", envvar="MODELDROP_PASSPHRASE_FILE", help="The key's passphrase."),
@@ -124,7 +138,23 @@ class Signing(Group):
         Option(metavar="KEY.pub", help="Build on deployments that this key signed, too."),
     ] = None
 
-    def passphrase(self) -> str | None:
+    def keys(self, config: Config, *, required: bool = False) -> list["SigningKey"]:
+        """Those of --key, or else that of MODELDROP_KEY, or else those of the setting `key`."""
+        from modeldrop.config.keys import load_private_key
+
+        # Not as the option's `envvar`, which would be split at each space in a path.
+        variable = os.environ.get("MODELDROP_KEY")
+        names = self.key or ([variable] if variable else config.key)
+        if required and not names:
+            raise BadParameter("name a private key: --key, MODELDROP_KEY or the setting `key`")
+        return [
+            load_private_key(Path(name), functools.partial(self._passphrase, name))
+            for name in dict.fromkeys(names)
+        ]
+
+    def _passphrase(self, key: str) -> str | None:
         if self.passphrase_file:
             return read_secret(self.passphrase_file, "the passphrase")
-        return getpass.getpass(f"Passphrase of {self.key}: ") if sys.stdin.isatty() else None
+        # A URI's query may hold a PIN.
+        prompt = f"Passphrase of {key.partition('?')[0]}: "
+        return getpass.getpass(prompt) if sys.stdin.isatty() else None

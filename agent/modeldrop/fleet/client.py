@@ -4,9 +4,9 @@ import asyncio
 import concurrent.futures
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, Unpack
 
+from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.loading import load_config
 from modeldrop.fleet import commands, sync_bridge
 from modeldrop.fleet.admin import audit
@@ -26,7 +26,7 @@ from modeldrop.fleet.deploy.options import (
     optional_path,
     read_options,
 )
-from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.fleet.deploy.signer import Keys, Signer, load_signing_keys
 from modeldrop.fleet.inference import codec
 from modeldrop.fleet.inference.codec import Input, Result
 from modeldrop.fleet.inference.requester import JobRequester
@@ -121,7 +121,7 @@ class Client:
         self,
         model: StrPath,
         *variants: StrPath,
-        key: StrPath,
+        key: Keys,
         to: str,
         pin: bool = False,
         wait: Until | None = "serving",
@@ -150,7 +150,7 @@ class Client:
         self,
         model: StrPath,
         *variants: StrPath,
-        key: StrPath,
+        key: Keys,
         to: str,
         waves: Waves = "1,10%,100%",
         max_error_rate: float | None = None,
@@ -179,7 +179,7 @@ class Client:
         self,
         name: str,
         *,
-        key: StrPath,
+        key: Keys,
         from_: str,
         to: str,
         allow_interface_change: bool = False,
@@ -216,7 +216,7 @@ class Client:
         self,
         name: str,
         *,
-        key: StrPath,
+        key: Keys,
         to: str,
         version: str | None = None,
         pin: bool = False,
@@ -244,7 +244,7 @@ class Client:
         self,
         name: str,
         *,
-        key: StrPath,
+        key: Keys,
         to: str,
         pin: bool = False,
         wait: Until | None = "serving",
@@ -263,7 +263,7 @@ class Client:
         self,
         name: str,
         *,
-        key: StrPath,
+        key: Keys,
         to: str,
         wait: Until | None = "serving",
         timeout: float = 120.0,
@@ -331,7 +331,7 @@ class Client:
         self,
         name: str,
         target: str,
-        key: StrPath,
+        key: Keys,
         passphrase: Passphrase,
         notify: Notify,
         operation: Callable[[DeployContext], Awaitable[Outcome]],
@@ -339,7 +339,9 @@ class Client:
         wide: bool = False,
     ) -> Outcome:
         get_passphrase = passphrase if callable(passphrase) else lambda: passphrase
-        signer = Signer.load(Path(key), get_passphrase, self._config.trust)
+        signer = Signer.of(
+            load_signing_keys(key, get_passphrase), load_trusted_keys(self._config.trust)
+        )
 
         async def deploy() -> Outcome:
             async with open_context(self._config, signer, target, name, notify, wide=wide) as ctx:

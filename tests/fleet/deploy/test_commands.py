@@ -27,7 +27,7 @@ def test_exit_status_says_what_became_of_a_push(fleet, simulate, affine):
     assert "no device of all is online" in nobody.stderr and "It stays published" in nobody.stderr
     simulate("a", "b")
     assert fleet.cli(*push).stdout.endswith("on all: 2 done\n")
-    assert "exactly one of" in fleet.cli(*push, "--group", "g", expect=2).stderr
+    assert "either --all" in fleet.cli(*push, "--group", "g", expect=2).stderr
 
     bad = fleet.cli("push", affine(3), *push[2:], "--version", "bad", "--json", expect=1)
     outcome = json.loads(bad.stdout)

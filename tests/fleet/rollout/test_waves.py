@@ -9,7 +9,7 @@ from modeldrop.protocol.deployment import Claim, Deployment, ReleaseRef, Rollout
 from modeldrop.protocol.status import Health, ModelStatus, Status
 
 OLD, NEW = "a" * 64, "b" * 64
-SIGNER = Signer(None, "ours", {"ours": None})
+SIGNER = Signer((), ("ours",), {"ours": None})
 
 
 def deployment(target="all", sequence=1, release=OLD, **fields):

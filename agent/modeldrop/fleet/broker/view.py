@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from modeldrop.fleet.broker.connection import QUIET_S, Connection
 from modeldrop.fleet.broker.device import Device
@@ -16,11 +17,15 @@ from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import TrustedKeys, peek, verify
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Event, Health, ModelStatus, Status
 from modeldrop.protocol.topics import ALL, PROBE, Address, device_target, is_name
+from modeldrop.protocol.trust import MAX_VERSIONS
 from modeldrop.transport.features import EXACT_ONLY, NO_RETAINED, Retention, probe_retention
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connection import Link
 
+K = TypeVar("K")
+
 MAX_REPORT_BYTES = 256 * 1024
+_TRUST_READ_AHEAD = 8
 CUT_SHORT = (
     "the broker may have cut its listing short: raise its queue for each client (Mosquitto: "
     "max_queued_messages), name `devices` and `models` in the config, or split the fleet between "
@@ -48,6 +53,12 @@ class Scope(NamedTuple):
     """Other devices' reports are left out."""
     model: str | None = None
     target: str | None = None
+    trust: bool = False
+    """Whether to read the versions of the fleet's keys too."""
+    settings: bool = False
+    """Whether to read each target's settings too."""
+    targets: tuple[str, ...] = ()
+    """More targets, for a command that has several."""
 
 
 class View:
@@ -60,7 +71,13 @@ class View:
         self.filters = [
             *(topics.desired(target, "+") for target in (ALL, "groups/+", "devices/+")),
             *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
+            *([topics.trust("+")] if scope.trust else []),
+            *(topics.settings(t) for t in (ALL, "groups/+", "devices/+") if scope.settings),
         ]
+        self.trust: dict[int, bytes] = {}
+        """The envelopes of the fleet's keys, by version. Empty unless asked for."""
+        self.settings: dict[str, bytes] = {}
+        """The envelopes of settings, by target. Empty unless asked for."""
         self.devices: dict[str, Device] = {}
         self.desired: dict[str, dict[str, bytes]] = {}
         """Envelopes, by model and then by target."""
@@ -103,7 +120,8 @@ class View:
                     await connection.session.settled()
                 # Let the listing that the reconnection has brought about come to its end.
                 await connection.wait_for_silence(self._quiet_s)
-            for known in (self.devices, self.desired, self._verified, self._peeked, self._read):
+            documents = (self.desired, self.trust, self.settings, self._verified, self._peeked)
+            for known in (self.devices, self._read, *documents):
                 known.clear()
             link = connection.session.link
             await self._list()
@@ -156,7 +174,7 @@ class View:
         names = {scope.device} if scope.device else set(config.devices)
         if self.exact_only and not scope.device:
             names |= self.devices.keys() | self._event_sources
-        targets = {ALL, scope.target or ALL, *map(device_target, names)}
+        targets = {ALL, scope.target or ALL, *scope.targets, *map(device_target, names)}
         targets.update(
             t for name in names & self.devices.keys() for t in self.devices[name].targets
         )
@@ -166,7 +184,15 @@ class View:
             *(topic for name in names for topic in (topics.status(name), topics.health(name))),
             *(topics.model(name, model) for name in names for model in models),
             *(topics.desired(target, model) for target in targets for model in models),
+            *(topics.settings(target) for target in targets if scope.settings),
+            *(topics.trust(version) for version in self._trust_versions() if scope.trust),
         }
+
+    def _trust_versions(self) -> range:
+        """Some way past the last that the broker or a device has, since a chain may have gaps."""
+        managed = (d.status.managed for d in self.devices.values() if d.status)
+        last = max([0, *self.trust, *(each.trust for each in managed if each)])
+        return range(1, min(last + _TRUST_READ_AHEAD, MAX_VERSIONS) + 1)
 
     def known_models(self) -> set[str]:
         """The models whose topics are read by name."""
@@ -225,12 +251,13 @@ class View:
         if address.tail is not None:
             return
         if address.kind == "desired" and is_name(address.model):
-            by_target = self.desired.setdefault(address.model, {})
-            by_target.pop(address.target, None)
+            _store(self.desired.setdefault(address.model, {}), address.target, message.payload)
             for known in (self._verified, self._peeked):
                 known.pop((address.model, address.target), None)
-            if message.payload:
-                by_target[address.target] = message.payload
+        elif address.kind == "trust" and re.fullmatch("[1-9][0-9]{0,3}", address.model):
+            _store(self.trust, int(address.model), message.payload)
+        elif address.kind == "settings" and not address.model:
+            _store(self.settings, address.target, message.payload)
         elif message.topic == self.connection.topics.model_list():
             self.listed_models = listed_models(message.payload)
             if len(self.ever_listed) < MAX_LISTED_MODELS:
@@ -271,6 +298,12 @@ class View:
             del self.devices[device.name]
 
 
+def _store(envelopes: dict[K, bytes], name: K, payload: bytes) -> None:
+    envelopes.pop(name, None)
+    if payload:
+        envelopes[name] = payload
+
+
 def _peek(envelope: bytes, target: str, model: str) -> UnverifiedDeployment | None:
     with contextlib.suppress(Rejected):
         deployment = peek(envelope)
@@ -297,10 +330,13 @@ async def watch(
     device: str | None = None,
     model: str | None = None,
     target: str | None = None,
+    trust: bool = False,
+    settings: bool = False,
+    targets: Sequence[str] = (),
     quiet_s: float = QUIET_S,
 ) -> AsyncIterator[View]:
     """One view for each connection. `Scope` explains the arguments."""
-    view = View(connection, Scope(device, model, target), quiet_s)
+    view = View(connection, Scope(device, model, target, trust, settings, tuple(targets)), quiet_s)
     with connection.handling(view.on_message):
         try:
             await view.catch_up()

@@ -53,7 +53,7 @@ async def checked_release(
         built = await pack(inputs, ctx.model, platforms, Path(scratch), ctx.notify, stays_open)
         if built.interface and not deploy_options.allow_interface_change:
             check_interface(ctx, built.interface)
-        sign(deployment_of(ctx, built, deploy_options), ctx.signer.private)
+        sign(deployment_of(ctx, built, deploy_options), *ctx.signer.keys)
         check_chain(ctx, second_model(built.release.recipe))
         name_outdated_devices(ctx, built.release.recipe)
         yield built

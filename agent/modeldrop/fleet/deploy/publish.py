@@ -40,7 +40,7 @@ async def leased(
     async def take() -> None:
         lease = Lease(model=model, release=release, expires=time.time() + LEASE_S)
         props = codec.properties(expiry_s=LEASE_S)
-        await connection.retain(topic, sign(lease, signer.private), props)
+        await connection.retain(topic, sign(lease, *signer.keys), props)
 
     async def renew() -> None:
         while True:
@@ -198,7 +198,7 @@ def _not_kept(what: str, topic: str) -> Rejected:
 
 async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     """Sign and retain a deployment, wait until the broker shows it, and return its envelope."""
-    target, model, envelope = deployment.target, deployment.model, sign(deployment, signer.private)
+    target, model, envelope = deployment.target, deployment.model, sign(deployment, *signer.keys)
     own = verify(envelope, target=target, model=model, keys=signer.trusted)
     topic = view.connection.topics.desired(target, model)
     if view.uses_model_list:

@@ -1,26 +1,41 @@
-"""An operator's signing key, and the keys whose deployments a new one may inherit from."""
+"""An operator's signing keys, and the keys whose deployments a new one may inherit from."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from modeldrop.config.keys import load_private_key
+from modeldrop.protocol.signing import SigningKey, TrustedKey, TrustedKeys, key_id
 
-from modeldrop.config.keys import load_private_key, load_trusted_keys
-from modeldrop.config.settings import Trust
-from modeldrop.protocol.signing import TrustedKey, TrustedKeys, key_id
+Key = str | os.PathLike[str] | SigningKey
+"""A file, the URI of a key in a token, or a key that is loaded already."""
+Keys = Key | Sequence[Key]
+
+
+def load_signing_keys(keys: Keys, passphrase: Callable[[], str | None]) -> list[SigningKey]:
+    given = keys if isinstance(keys, Sequence) and not isinstance(keys, str) else [keys]
+    return [
+        load_private_key(Path(key), passphrase) if isinstance(key, str | os.PathLike) else key
+        for key in given
+    ]
 
 
 @dataclass(frozen=True)
 class Signer:
-    private: Ed25519PrivateKey
-    id: str
+    keys: tuple[SigningKey, ...]
+    """Each signs every document. There may be none if the document goes to a file."""
+    ids: tuple[str, ...]
     trusted: TrustedKeys
-    """This key, and the config's. What the broker shows under any other key is never re-signed."""
+    """These keys and the operator's others. What any other key signed is never signed again."""
 
     @classmethod
-    def load(cls, path: Path, passphrase: Callable[[], str | None], trust: Iterable[Trust]) -> Self:
-        private = load_private_key(path, passphrase)
-        own = key_id(private.public_key())
-        return cls(private, own, load_trusted_keys(trust) | {own: TrustedKey(private.public_key())})
+    def of(cls, keys: Iterable[SigningKey], others: TrustedKeys) -> Self:
+        by_id = {key_id(key.public_key()): key for key in keys}
+        own = {name: TrustedKey(key.public_key()) for name, key in by_id.items()}
+        return cls(tuple(by_id.values()), tuple(by_id), {**others, **own})
+
+    @property
+    def id(self) -> str:
+        return self.ids[0]
