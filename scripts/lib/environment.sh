@@ -48,7 +48,7 @@ environment() {
 # The package with every runtime and the test tools, in .venv-dev.
 development_environment() {
     debian_packages mosquitto mosquitto-clients gcc pkg-config libsystemd-dev
-    environment .venv-dev -e '.[tvm,mnn,onnx,hub,camera,systemd,demo,dev]'
+    environment .venv-dev -e '.[tvm,mnn,onnx,hub,camera,signers,systemd,demo,dev]'
 }
 
 # What tests/rigs/rtsp_server.py needs.
