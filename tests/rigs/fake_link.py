@@ -66,12 +66,13 @@ class FakeSession(Session):
         super().__init__(
             config or Config(), identity, self.heard.append, max_payload_bytes=1 << 30, **options
         )
+        self._dialer._open = self._open
 
-    async def _open(self, v5, trial):
+    async def _open(self, endpoint, v5, trial):
         self.links.append(FakeLink(self, **self.link_options))
         return self.links[-1]
 
-    async def reconnect(self):
+    async def lose_link(self):
         self._link_lost()
         await self.connect()
         return self.link

@@ -41,7 +41,7 @@ async def test_redelivery_is_not_run_twice_but_another_job_under_its_id_is():
     session = await connected()
     for packet_id in (1, 2):
         session.deliver(packet_id, b"slow")
-    link = await session.reconnect()
+    link = await session.lose_link()
     session.deliver(1, b"slow", duplicate=True)
     session.deliver(2, b"else", duplicate=True)
     assert [message.payload for message in session.heard] == [b"slow", b"slow", b"else"]
@@ -128,7 +128,7 @@ async def test_broker_that_overruns_a_small_window_is_never_owed_a_whole_queue()
     session = await connected()
     WindowedBroker(session, 32).send(b"slow", *[b"fast"] * 100)
     await asyncio.sleep(5)
-    link = await session.reconnect()
+    link = await session.lose_link()
     WindowedBroker(session, 65535).send(*[b"slow"] * 2000)
     assert len(link.acked) == 1500
 
@@ -163,6 +163,6 @@ async def test_jobs_stay_with_the_broker_while_there_is_no_room_even_to_refuse_t
     assert not (session.heard or link.acked or link.closed.done())
     link.confirm(0)
     assert "sends again" in await link.closed
-    link = await session.reconnect()
+    link = await session.lose_link()
     session.deliver(1, duplicate=True)
     assert link.acked == [1]

@@ -40,12 +40,12 @@ async def test_only_the_message_that_ends_connections_takes_the_blame():
     (session, link), fates = await connected(), {}
     for topic in ("before", "poison", "after"):
         session.publish(topic, b"x", max_attempts=2, done=lambda e, t=topic: fates.update({t: e}))
-    link = await session.reconnect()
+    link = await session.lose_link()
     session.publish("at most once", b"x", qos=0)
     assert link.topics == ["before"]
     link.confirm(0)
     assert link.topics == ["before", "poison"]
-    link = await session.reconnect()
+    link = await session.lose_link()
     link.confirm(0)
     assert link.topics == ["after", "at most once"]
     assert [topic for topic, error in fates.items() if error] == ["poison"] and len(fates) == 3
@@ -71,7 +71,7 @@ async def test_withdrawn_message_is_never_sent_again_and_frees_its_memory():
     (session, link), fates = await connected(window=1), []
     sent, unsent = (session.publish(topic, bytes(5 << 20), done=fates.append) for topic in "ab")
     assert session.withdraw(unsent) and not session.withdraw(sent)
-    link = await session.reconnect()
+    link = await session.lose_link()
     assert (link.topics, fates, session.buffered_bytes, session.congested) == ([], [], 0, False)
 
 

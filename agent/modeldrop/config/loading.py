@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -97,6 +98,10 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
 
 def _setting(key: str, value: Any, source: str, folder: Path) -> Any:
     """Check one key by itself, so that an error names where it came from."""
+    if key in ("broker", "update_broker") and isinstance(value, str):
+        # A flag or a variable lists fallbacks with commas. A URL's query may hold commas too.
+        urls = re.split(r",\s*(?=(?:mqtt|ws)s?://)", value)
+        value = urls if len(urls) > 1 else value
     # Stand-ins for the keys that another layer may supply.
     others = {"username": "", "cert_file": "-"}
     try:

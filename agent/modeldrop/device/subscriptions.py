@@ -125,7 +125,7 @@ class DeploymentSubscriptions:
     async def _probe(self, v5: bool) -> None:
         config, device, topics = self._config, self._device, self._topics
         if not self._got_retained and self._session.capabilities.retain:
-            async with Prober(config, self._session.identity.endpoint, device) as prober:
+            async with Prober(config, self._session.endpoint, device) as prober:
                 self._retention = await features.read_retained(prober, topics.status(device))
         if config.groups and v5 and not config.update_broker:
             self._shares = self._session.capabilities.shared_subscriptions

@@ -46,7 +46,7 @@ def status_line(daemon: Daemon) -> str:
             others.append(f"cannot load {name} ({error.code})" if error else f"loading {name}")
     for session in (daemon.intake.own, daemon.updates):
         if not session.link:
-            others.append(f"not connected to {session.identity.endpoint}")
+            others.append(f"not connected to {session.endpoint}")
     parts = [f"serving {', '.join(serving) or 'no model'}", *dict.fromkeys(others)]
     return printable(f"{daemon.host.device}: {'; '.join(parts)}")[:_MAX_STATUS_CHARS]
 

@@ -58,7 +58,7 @@ class Connection:
             async with asyncio.timeout(STEP_TIMEOUT_S):
                 yield
         except TimeoutError:
-            why = self.session.error or f"{self.session.identity.endpoint} does not answer"
+            why = self.session.error or f"{self.session.endpoint} does not answer"
             raise Unavailable(Code.BROKER_UNREACHABLE, str(why)) from None
 
     async def subscribe(self, filters: Sequence[str], qos: int = 1) -> None:
@@ -140,7 +140,7 @@ class Connection:
 
     def prober(self) -> Prober:
         """A connection of its own, since a broker may hang up on what a probe tries."""
-        return Prober(self.config, self.session.identity.endpoint, f"modeldrop-{self.name}")
+        return Prober(self.config, self.session.endpoint, f"modeldrop-{self.name}")
 
     async def retain(self, topic: str, payload: bytes, props: bytes = b"") -> None:
         """An empty payload clears the topic."""

@@ -99,7 +99,7 @@ class View:
         """Why the view may be out of date or incomplete, if it may."""
         session = self.connection.session
         if not self.is_current():
-            return f"the connection to {session.identity.endpoint} is lost, so this is out of date"
+            return f"the connection to {session.endpoint} is lost, so this is out of date"
         return self._gap
 
     @property

@@ -119,7 +119,7 @@ class JobRequester:
             return Rejected(Code.BROKER_REFUSED, NO_SHARED)
         why = "is it online? (modeldrop status)"
         if session.link is None:
-            why = f"the connection to {session.identity.endpoint} is down"
+            why = f"the connection to {session.endpoint} is down"
         elif lacks := session.capabilities.lacking(qos=1):
             why = f"{why} Also, {lacks[0]}"
         return Unavailable(Code.TIMEOUT, f"no answer from {target} in {timeout_s:g} s: {why}")

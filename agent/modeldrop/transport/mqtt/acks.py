@@ -23,6 +23,8 @@ class Receipt:
 class Receipts:
     def __init__(self) -> None:
         self.owed: deque[Receipt] = deque()
+        self.unsettled = 0
+        """How many are still being dealt with, even if they were acknowledged early."""
         self._from_lost_links: dict[int, Receipt] = {}
 
     def take(self, message: Message, now: float) -> bool:
@@ -36,9 +38,11 @@ class Receipts:
             return False
         message.receipt = Receipt(message.packet_id, now, fingerprint)
         self.owed.append(message.receipt)
+        self.unsettled += 1
         return True
 
     def settle(self, receipt: Receipt) -> None:
+        self.unsettled -= not receipt.settled
         receipt.settled = True
         if self._from_lost_links and self._from_lost_links.get(receipt.packet_id) is receipt:
             del self._from_lost_links[receipt.packet_id]

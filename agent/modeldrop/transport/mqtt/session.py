@@ -1,19 +1,22 @@
 """An MQTT session with a broker, over as many connections as it takes."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from modeldrop import aio
 from modeldrop.aio import Backoff
-from modeldrop.config.settings import Config
+from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.transport.mqtt.acks import Receipt, Receipts
 from modeldrop.transport.mqtt.capabilities import Capabilities
 from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions
-from modeldrop.transport.mqtt.connection import Link, Unanswered, WillRefused, WrongVersion
+from modeldrop.transport.mqtt.connection import Link
+from modeldrop.transport.mqtt.dialer import Dialer
 from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
 from modeldrop.transport.mqtt.window import Window
 
@@ -22,10 +25,16 @@ log = logging.getLogger(__name__)
 _FILTERS_PER_PACKET = 8  # AWS IoT Core takes no more
 _CONGESTED_BYTES = 4 << 20
 _FIRST_RETRY_S, _LAST_RETRY_S, _STABLE_S = 0.25, 30.0, 10.0
+_FIRST_RETURN_S = 1.0
+_DRAIN_POLL_S = 0.02
 
 
 class Session:
     """Subscriptions and QoS 1 messages outlive a connection.
+
+    It connects to the first of its brokers that takes it. On a fallback it goes on trying those
+    before it, and moves when one is back. A message is acknowledged only to the broker that sent
+    it.
 
     With `manual_ack`, pass each message's `receipt` to `ack` once it is dealt with. Where
     that stops the broker from sending more, the oldest are acknowledged early: see `Window`, which
@@ -44,6 +53,8 @@ class Session:
     ) -> None:
         self.identity = identity
         self.max_payload_bytes = max_payload_bytes
+        self.endpoint = identity.endpoint
+        """The broker of `link`, or of the last one."""
         self.link: Link | None = None
         self.error: ModeldropError | None = None
         """Why the last attempt to connect failed."""
@@ -62,6 +73,8 @@ class Session:
         self.on_writable: Callable[[], None] = lambda: None
         self.has_room: Callable[[], bool] = lambda: True
         """Asked while congested. If not, the broker keeps messages until the outbox is empty."""
+        self.peers: Iterable[Session] = ()
+        """Sessions that are told when we reach a broker, so that a device's all return together."""
         self.window: Window | None = None
         self._config, self._manual_ack, self._probe_topic = config, manual_ack, probe_topic
         self._outbox = Outbox(
@@ -70,7 +83,11 @@ class Session:
         self._outbox.on_turn = self._pump
         self._receipts = Receipts()
         self._keep = config.limits.max_unacked_jobs or 0
-        self._holding = self._deferring = self._spoke_v5 = False
+        self._holding = self._deferring = self._leaving = False
+        self._endpoints = [identity.endpoint, *identity.fallbacks]
+        self._dialer = Dialer(config, identity, self)
+        self._return_backoff = Backoff(_FIRST_RETURN_S, _LAST_RETRY_S)
+        self._reconnect_due, self._return_due = asyncio.Event(), asyncio.Event()
         self._retains = False
         self._most_owed: int | None = None
         self._now: Callable[[], float] = time.monotonic
@@ -84,22 +101,70 @@ class Session:
         """What is published, and is still to be written or confirmed."""
         return self._outbox.size_bytes + (self.link.backlog_bytes if self.link else 0)
 
-    async def connect(self) -> None:
-        """One attempt, on MQTT 5 and then on 3.1.1."""
-        version = self._config.mqtt_version
-        # A broker that once spoke 5 and now hangs up is restarting, and 3.1.1 promises less.
-        trial = version == "auto" and not self._spoke_v5
+    async def connect(self, preferred: Sequence[Endpoint] = ()) -> None:
+        """One attempt on each broker, in order, until one takes the connection."""
+        self._reconnect_due.clear()
+        endpoint, link = await self._dialer.first_of(dict.fromkeys((*preferred, *self._endpoints)))
+        if self._dialer.errors:
+            why = "; ".join(error.message for error in self._dialer.errors)
+            log.warning("using the fallback %s: %s", endpoint, why)
+        self._adopt(endpoint, link)
+
+    def reconnect(self) -> None:
+        """Have `run` disconnect cleanly, and connect to the same broker again at once.
+
+        The broker then holds a fresh will, and sends the retained messages again.
+        """
+        self._reconnect_due.set()
+
+    async def run(self) -> None:
+        """Stay connected until cancelled."""
+        name, backoff = self.identity.client_id, Backoff(_FIRST_RETRY_S, _LAST_RETRY_S)
+        preferred: Sequence[Endpoint] = ()
         try:
-            link = await self._open(version != "3.1.1", trial)
-        except (WrongVersion, Unanswered) as error:
-            if version != "auto" or not (trial or isinstance(error, WrongVersion)):
-                raise
-            link = await self._open(False, False)
-        self._now = asyncio.get_running_loop().time
-        self._spoke_v5, self.capabilities = link.v5, link.capabilities
-        self.link, self.error, link.drained = link, None, self._check_relief
-        if not link.resumed:
+            while True:
+                try:
+                    if self.link is None:
+                        await self.connect(preferred)
+                except ModeldropError as error:
+                    if str(error) != str(self.error):
+                        log.warning("%s: %s", name, error, extra={"code": error.code})
+                    self.error = error
+                preferred = ()
+                if link := self.link:
+                    version, since = "5" if link.v5 else "3.1.1", time.monotonic()
+                    log.info("%s: connected to %s (MQTT %s)", name, self.endpoint, version)
+                    if earlier := await self._serve(link):
+                        await self._move(link, *earlier)
+                        continue
+                    if not link.closed.done():
+                        await self.close()
+                        self._link_lost()
+                        preferred = [self.endpoint]
+                        continue
+                    log.warning("%s: disconnected: %s", name, link.closed.result())
+                    maybe_our_answer = self._outbox.wrote_for_job
+                    self._link_lost()
+                    # A CONNACK alone proves little: two clients with one id get one each time.
+                    if maybe_our_answer or time.monotonic() - since > _STABLE_S:
+                        backoff.reset()
+                    if time.monotonic() - since > _STABLE_S:
+                        self._return_backoff.reset()
+                    # Other answers must not wait. Each try uses up an answer's attempt, so it ends.
+                    if maybe_our_answer and not self.min_retry_s:
+                        continue
+                await aio.wait_for(self._reconnect_due, backoff.next_s(self.min_retry_s))
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+
+    def _adopt(self, endpoint: Endpoint, link: Link) -> None:
+        # Packet ids are one broker's: what another sends under the same id is another message.
+        if not link.resumed or endpoint != self.endpoint:
             self._receipts.session_lost()
+        self._now = asyncio.get_running_loop().time
+        self.endpoint, self.capabilities = endpoint, link.capabilities
+        self.link, self.error, link.drained = link, None, self._check_relief
         if self._manual_ack and self._config.limits.max_unacked_jobs is None:
             probe = self._send_probe if self._probe_topic else None
             self.window = Window(
@@ -108,49 +173,78 @@ class Session:
         self.denied.clear()
         self._request(list(self._filters), subscribe=True)
         self._outbox.pump(link)
+        for peer in self.peers:
+            if peer.endpoint != endpoint:
+                peer._return_due.set()
         self.on_connect()
         link.start()
 
-    async def _open(self, v5: bool, trial: bool) -> Link:
-        """A broker that refuses our will is asked again with a will that needs less."""
-        known = Capabilities()
-        while True:
-            try:
-                return await Link.open(
-                    self._config, self.identity, v5, self, trial=trial, known=known
-                )
-            except WillRefused as refused:
-                if known == (known := known._replace(**refused.lacks)):
-                    raise
-
-    async def run(self) -> None:
-        """Stay connected until cancelled."""
-        name, backoff = self.identity.client_id, Backoff(_FIRST_RETRY_S, _LAST_RETRY_S)
+    async def _serve(self, link: Link) -> tuple[Endpoint, Link] | None:
+        """Until the link ends, `reconnect` is called, or an earlier broker takes a connection."""
+        asked = asyncio.create_task(self._reconnect_due.wait())
+        earlier = asyncio.create_task(self._dial_earlier())
         try:
-            while True:
-                try:
-                    if self.link is None:
-                        await self.connect()
-                except ModeldropError as error:
-                    if str(error) != str(self.error):
-                        log.warning("%s: %s", name, error, extra={"code": error.code})
-                    self.error = error
-                if link := self.link:
-                    version, since = "5" if link.v5 else "3.1.1", time.monotonic()
-                    log.info("%s: connected to %s (MQTT %s)", name, self.identity.endpoint, version)
-                    log.warning("%s: disconnected: %s", name, await asyncio.shield(link.closed))
-                    maybe_our_answer = self._outbox.wrote_for_job
-                    self._link_lost()
-                    # A CONNACK alone proves little: two clients with one id get one each time.
-                    if maybe_our_answer or time.monotonic() - since > _STABLE_S:
-                        backoff.reset()
-                    # Other answers must not wait. Each try uses up an answer's attempt, so it ends.
-                    if maybe_our_answer and not self.min_retry_s:
-                        continue
-                await asyncio.sleep(backoff.next_s(self.min_retry_s))
-        except asyncio.CancelledError:
+            await asyncio.wait((link.closed, asked, earlier), return_when="FIRST_COMPLETED")
+        finally:
+            asked.cancel()
+            earlier.cancel()
+        return earlier.result() if earlier.done() else None
+
+    async def _dial_earlier(self) -> tuple[Endpoint, Link]:
+        """Under our own client id, since a broker's policy may allow no other."""
+        while earlier := self._endpoints[: self._endpoints.index(self.endpoint)]:
+            await aio.wait_for(self._return_due, self._return_backoff.next_s(self.min_retry_s))
+            self._return_due.clear()
+            with contextlib.suppress(ModeldropError):
+                endpoint, link = await self._dialer.first_of(earlier)
+                if endpoint in self._endpoints:  # unless `send` has tied us down meanwhile
+                    return endpoint, link
+                link.close("we stay")
+        return await asyncio.Future()
+
+    async def _move(self, old: Link, endpoint: Endpoint, new: Link) -> None:
+        """The new link delivers nothing until the old one is done with."""
+        log.info("%s: %s is back, so leaving %s", self.identity.client_id, endpoint, self.endpoint)
+        try:
+            await self._drain(old)
+            if self.identity.will:
+                old.close("we left")  # with no DISCONNECT, so that this broker publishes the will
             await self.close()
+        except asyncio.CancelledError:
+            await new.disconnect()
+            new.close("we closed it")
             raise
+        self._link_lost()
+        if endpoint in self._endpoints:
+            self._adopt(endpoint, new)
+        else:
+            new.close("we stay")
+
+    async def _drain(self, link: Link) -> None:
+        """Answer and acknowledge what this broker has sent, since the senders listen there."""
+        if not self.identity.persistent:
+            self._request(list(self._filters), subscribe=False)
+        # The new link sends no pings meanwhile, so both steps must fit into its keep-alive.
+        step_s = min(self._config.limits.drain_timeout_s, self._config.keepalive_s) / 2
+        for take_no_more in (False, True):
+            self._deferring |= take_no_more
+            self._leaving = take_no_more
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(step_s):
+                    return await self._until_idle(link)
+        return None
+
+    async def _until_idle(self, link: Link) -> None:
+        """Our last acknowledgement may release more messages, so a round trip follows it."""
+        was_idle = False
+        while not link.closed.done():
+            is_idle = not (self._requests or self._receipts.unsettled or self._outbox.size_bytes)
+            if is_idle and was_idle:
+                return
+            if is_idle:
+                self._request([f"{self.identity.client_id}/none"], subscribe=False)
+            was_idle = is_idle or (was_idle and not self._receipts.unsettled)
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def close(self) -> None:
         if self.window:
@@ -244,7 +338,13 @@ class Session:
         return withdrawn
 
     async def send(self, topic: str, payload: bytes, *, retain: bool, props: bytes = b"") -> None:
-        """Publish at QoS 1, and wait until the broker has taken it."""
+        """Publish at QoS 1, and wait until the broker has taken it.
+
+        After a retained message the session stays with that broker. Otherwise a push could leave
+        its blobs on one broker and its deployment on another.
+        """
+        if retain:
+            self._endpoints = [self.endpoint]
         fate: asyncio.Future[ModeldropError | None] = asyncio.get_running_loop().create_future()
         self.publish(
             topic,
@@ -332,7 +432,7 @@ class Session:
     def _check_relief(self) -> None:
         if not self._outbox.size_bytes:
             self._flushed.set()
-            if self._deferring and self.link and not self._holding:
+            if self._deferring and self.link and not (self._holding or self._leaving):
                 why = "we closed it, so that the broker sends again what there was no room for"
                 asyncio.get_running_loop().call_soon(self.link.close, why)
         if self.congested:
@@ -365,7 +465,8 @@ class Session:
         if self.window:
             self.window.close()
             self._most_owed = self.window.most_owed
-        self.link, self.window, self._deferring = None, None, False
+        self.link = self.window = None
+        self._deferring = self._leaving = False
         self._settled.clear()
         self._requests.clear()
         self._receipts.link_lost()
