@@ -12,6 +12,7 @@ from rigs.broker import Mosquitto
 from rigs.certificates import Authority
 from rigs.corpus import require_corpus
 from rigs.fleet import Fleet
+from rigs.secured import Secured
 from rigs.worker import RunningWorker, load_of
 
 
@@ -66,6 +67,12 @@ def broker(tmp_path):
     mosquitto = Mosquitto(tmp_path / "broker")
     yield mosquitto
     mosquitto.stop()
+
+
+@pytest.fixture
+def secured(tmp_path):
+    with Secured(tmp_path / "secured") as made:
+        yield made
 
 
 @pytest.fixture

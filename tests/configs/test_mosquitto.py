@@ -12,15 +12,8 @@ from modeldrop import Client, ModeldropError
 from rigs import models
 from rigs.broker import Mosquitto, Wire
 from rigs.fleet import Fleet, X
+from rigs.secured import login, toml
 from rigs.waiting import until
-
-
-def toml(settings):
-    return "\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
-
-
-def login(user):
-    return user, f"secret-of-{user}"
 
 
 @pytest.fixture
