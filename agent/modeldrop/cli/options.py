@@ -155,6 +155,7 @@ class Signing(Group):
     def _passphrase(self, key: str) -> str | None:
         if self.passphrase_file:
             return read_secret(self.passphrase_file, "the passphrase")
-        # A URI's query may hold a PIN.
-        prompt = f"Passphrase of {key.partition('?')[0]}: "
+        from modeldrop.config.keys import key_name
+
+        prompt = f"Passphrase of {key_name(key)}: "
         return getpass.getpass(prompt) if sys.stdin.isatty() else None

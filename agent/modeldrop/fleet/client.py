@@ -281,7 +281,10 @@ class Client:
         """Every device that the broker knows, by name. Raises if the listing may be cut short."""
 
         async def read() -> dict[str, Device]:
-            async with connect(self._config) as connection, watch(connection) as view:
+            async with (
+                connect(self._config) as connection,
+                watch(connection, overview=True) as view,
+            ):
                 view.require_complete()
                 return snapshot(view).devices
 
@@ -291,7 +294,10 @@ class Client:
         """The fleet now, and then every `interval` seconds. It outlasts a lost connection."""
 
         async def follow() -> AsyncGenerator[Snapshot]:
-            async with connect(self._config) as connection, watch(connection) as view:
+            async with (
+                connect(self._config) as connection,
+                watch(connection, overview=True) as view,
+            ):
                 while True:
                     yield snapshot(view)
                     await asyncio.sleep(interval)

@@ -1,6 +1,7 @@
 """Other people's text, made safe to show."""
 
 import unicodedata
+from collections.abc import Sequence
 
 _BIDI_CONTROLS = frozenset(map(chr, [*range(0x202A, 0x202F), *range(0x2066, 0x206A)]))
 
@@ -15,3 +16,8 @@ def printable(text: str) -> str:
         else c
         for c in text
     )
+
+
+def some_names(names: Sequence[str], at_most: int = 8) -> str:
+    more = f" and {len(names) - at_most} more" if len(names) > at_most else ""
+    return ", ".join(names[:at_most]) + more

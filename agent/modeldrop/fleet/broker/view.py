@@ -1,15 +1,16 @@
-"""The fleet as the broker shows it, kept up to date. Nothing in it is verified."""
+"""The fleet as the broker shows it, kept up to date. Only its `claims` are verified."""
 
 import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from modeldrop.fleet.broker.connection import QUIET_S, Connection
 from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.differences import Difference, find_differences
 from modeldrop.protocol.deployment import Claim, Deployment
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.model_list import MAX_LISTED_MODELS, listed_models
@@ -26,6 +27,7 @@ K = TypeVar("K")
 
 MAX_REPORT_BYTES = 256 * 1024
 _TRUST_READ_AHEAD = 8
+_MAX_SPARE_ENVELOPES = 256
 CUT_SHORT = (
     "the broker may have cut its listing short: raise its queue for each client (Mosquitto: "
     "max_queued_messages), name `devices` and `models` in the config, or split the fleet between "
@@ -59,6 +61,8 @@ class Scope(NamedTuple):
     """Whether to read each target's settings too."""
     targets: tuple[str, ...] = ()
     """More targets, for a command that has several."""
+    overview: bool = False
+    """Whether to read keys, settings and leases too, if this login may."""
 
 
 class View:
@@ -67,13 +71,6 @@ class View:
     def __init__(self, connection: Connection, scope: Scope, quiet_s: float) -> None:
         self.connection = connection
         self._scope, self._quiet_s = scope, quiet_s
-        topics, who = connection.topics, scope.device or "+"
-        self.filters = [
-            *(topics.desired(target, "+") for target in (ALL, "groups/+", "devices/+")),
-            *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
-            *([topics.trust("+")] if scope.trust else []),
-            *(topics.settings(t) for t in (ALL, "groups/+", "devices/+") if scope.settings),
-        ]
         self.trust: dict[int, bytes] = {}
         """The envelopes of the fleet's keys, by version. Empty unless asked for."""
         self.settings: dict[str, bytes] = {}
@@ -88,11 +85,28 @@ class View:
         self._retention: Retention | None = None
         self._read: set[str] = set()
         self._event_sources: set[str] = set()
+        self.refusals: dict[tuple[str, str | None], Event] = {}
+        """The latest of them, by the device and the digest of the envelope that it refused."""
         self.on_event: Callable[[Event], None] = lambda event: None
         self._changed = asyncio.Event()
         self._listed_on: Link | None = None
-        self._verified: dict[tuple[str, str], tuple[TrustedKeys, Claim | None]] = {}
+        self._verified: dict[tuple[str, str, bytes], tuple[TrustedKeys, Claim | None]] = {}
+        self._holders: dict[str, set[str]] = {}
+        self._held_targets: dict[str, str] = {}
+        self._leases: dict[tuple[str, str], bytes] = {}
         self._peeked: dict[tuple[str, str], UnverifiedDeployment | None] = {}
+
+    @property
+    def filters(self) -> list[str]:
+        topics, scope, who = self.connection.topics, self._scope, self._scope.device or "+"
+        targets = (ALL, "groups/+", "devices/+")
+        return [
+            *(topics.desired(target, "+") for target in targets),
+            *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
+            *([topics.trust("+")] if scope.trust or scope.overview else []),
+            *(topics.settings(target) for target in targets if scope.settings or scope.overview),
+            *([topics.pending("+", "+")] if scope.overview else []),
+        ]
 
     @property
     def problem(self) -> str | None:
@@ -120,8 +134,9 @@ class View:
                     await connection.session.settled()
                 # Let the listing that the reconnection has brought about come to its end.
                 await connection.wait_for_silence(self._quiet_s)
-            documents = (self.desired, self.trust, self.settings, self._verified, self._peeked)
-            for known in (self.devices, self._read, *documents):
+            documents = (self.desired, self.trust, self.settings, self._leases)
+            derived = (self._verified, self._peeked, self._holders, self._held_targets)
+            for known in (self.devices, self._read, *documents, *derived):
                 known.clear()
             link = connection.session.link
             await self._list()
@@ -131,7 +146,15 @@ class View:
 
     async def _list(self) -> None:
         connection, config, scope = self.connection, self.connection.config, self._scope
-        listing = await connection.listing(self.filters, self._quiet_s)
+        try:
+            listing = await connection.listing(self.filters, self._quiet_s)
+        except Rejected:
+            if not scope.overview:
+                raise
+            # An ACL that was written for release 0.1.0 may deny the further topics.
+            self._scope = scope._replace(overview=False)
+            await self._list()
+            return
         # An empty fleet looks the same as a broker that gives nothing for wildcards.
         if listing.topics <= set(self.filters) and not (config.devices and config.models):
             self._retention = self._retention or await self._find_retention()
@@ -172,6 +195,7 @@ class View:
     def _known_topics(self) -> set[str]:
         config, topics, scope = self.connection.config, self.connection.topics, self._scope
         names = {scope.device} if scope.device else set(config.devices)
+        names |= {t.removeprefix("devices/") for t in scope.targets if t.startswith("devices/")}
         if self.exact_only and not scope.device:
             names |= self.devices.keys() | self._event_sources
         targets = {ALL, scope.target or ALL, *scope.targets, *map(device_target, names)}
@@ -179,13 +203,16 @@ class View:
             t for name in names & self.devices.keys() for t in self.devices[name].targets
         )
         models = self.known_models()
+        trust, settings = scope.trust or scope.overview, scope.settings or scope.overview
+        steps = (seen.deployment for seen in self.unverified() if seen.deployment.is_step)
         return {
             *([topics.model_list()] if self.uses_model_list else []),
             *(topic for name in names for topic in (topics.status(name), topics.health(name))),
             *(topics.model(name, model) for name in names for model in models),
             *(topics.desired(target, model) for target in targets for model in models),
-            *(topics.settings(target) for target in targets if scope.settings),
-            *(topics.trust(version) for version in self._trust_versions() if scope.trust),
+            *(topics.settings(target) for target in targets if settings),
+            *(topics.trust(version) for version in self._trust_versions() if trust),
+            *(topics.pending(d.model, d.release) for d in steps if d.release and scope.overview),
         }
 
     def _trust_versions(self) -> range:
@@ -209,18 +236,59 @@ class View:
         return [d for _, d in sorted(self.devices.items()) if d.status and target in d.targets]
 
     def claims(self, model: str, keys: TrustedKeys) -> list[Claim]:
-        """The model's deployments that `keys` signed."""
-        found = []
-        for target, envelope in self.desired.get(model, {}).items():
-            used, claim = self._verified.get((model, target), (None, None))
+        """The model's deployments that `keys` signed: the broker's, and those that devices hold."""
+        shown = self._verify(model, self.desired.get(model, {}).items(), keys)
+        return [*shown, *self._verify(model, self.held(model), keys)]
+
+    def held(self, model: str) -> Iterator[tuple[str, bytes]]:
+        """The target and envelope of each deployment that a device has handed back."""
+        holders: dict[str, list[Device]] = {}
+        for name in self._holders.get(model, ()):
+            if (device := self.devices.get(name)) and model in device.models:
+                for text in device.models[model].held[: len(device.targets)]:
+                    holders.setdefault(text, []).append(device)
+        for text, devices in holders.items():
+            if text not in self._held_targets:
+                self._held_targets[text] = _target_of(text.encode())
+            target = self._held_targets[text]
+            if any(target in device.targets for device in devices):
+                yield target, text.encode()
+
+    def differences(self, keys: TrustedKeys, model: str | None = None) -> list[Difference]:
+        """Where devices have a newer deployment than the broker. `keys` verify what they hold."""
+        devices = self.devices.values()
+        names = {model} if model else {name for device in devices for name in device.models}
+        return [
+            difference
+            for name in sorted(names)
+            for difference in find_differences(
+                name,
+                devices,
+                {seen.deployment.target: seen for seen in self.unverified(name)},
+                self._verify(name, self.held(name), keys),
+            )
+        ]
+
+    def shows(self, deployment: Deployment) -> bool:
+        """Whether the broker has it, and not only a device."""
+        return any(seen.deployment == deployment for seen in self.unverified(deployment.model))
+
+    def is_rolling_out(self, model: str, release: str) -> bool:
+        """Whether a command is at work on that release. Only an `overview` can tell."""
+        return (model, release) in self._leases
+
+    def _verify(
+        self, model: str, envelopes: Iterable[tuple[str, bytes]], keys: TrustedKeys
+    ) -> Iterator[Claim]:
+        for target, envelope in envelopes:
+            used, claim = self._verified.get((model, target, envelope), (None, None))
             if used is not keys:
                 claim = None
                 with contextlib.suppress(Rejected):
                     claim = verify(envelope, target=target, model=model, keys=keys)
-                self._verified[model, target] = keys, claim
+                self._verified[model, target, envelope] = keys, claim
             if claim:
-                found.append(claim)
-        return found
+                yield claim
 
     def unverified(self, model: str | None = None) -> Iterator[UnverifiedDeployment]:
         for name in self.desired if model is None else [model]:
@@ -249,11 +317,17 @@ class View:
 
     def on_message(self, address: Address, message: Message) -> None:
         if address.tail is not None:
+            if address.kind == "pending":
+                _store(self._leases, (address.model, address.tail), message.payload)
             return
         if address.kind == "desired" and is_name(address.model):
-            _store(self.desired.setdefault(address.model, {}), address.target, message.payload)
-            for known in (self._verified, self._peeked):
-                known.pop((address.model, address.target), None)
+            by_target, slot = (
+                self.desired.setdefault(address.model, {}),
+                (address.model, address.target),
+            )
+            self._verified.pop((*slot, by_target.get(address.target, b"")), None)
+            self._peeked.pop(slot, None)
+            _store(by_target, address.target, message.payload)
         elif address.kind == "trust" and re.fullmatch("[1-9][0-9]{0,3}", address.model):
             _store(self.trust, int(address.model), message.payload)
         elif address.kind == "settings" and not address.model:
@@ -268,7 +342,10 @@ class View:
             with contextlib.suppress(Rejected):
                 event = Event.decode(message.payload[:MAX_REPORT_BYTES])
                 # Take the device's name from the topic, which the ACL guards, not the payload.
-                self.on_event(event.model_copy(update={"device": address.device}))
+                event = event.model_copy(update={"device": address.device})
+                if event.event == "refused" and event.model == self._scope.model:
+                    self.refusals[event.device, event.envelope] = event
+                self.on_event(event)
         elif address.kind in ("status", "health", "models") and is_name(address.device):
             self._on_report(address, message)
         self._changed.set()
@@ -291,17 +368,32 @@ class View:
             elif is_name(address.model):
                 device.models.pop(address.model, None)
                 if payload:
-                    device.models[address.model] = ModelStatus.decode(payload)
+                    device.models[address.model] = report = ModelStatus.decode(payload)
+                    if report.held:
+                        self._holders.setdefault(address.model, set()).add(device.name)
+                        self._forget_old_envelopes()
         except Rejected as error:
             device.unreadable[part] = error.message
         if not (device.status or device.health or device.models or device.unreadable):
             del self.devices[device.name]
+
+    def _forget_old_envelopes(self) -> None:
+        """A view may run for months, and a device may hand back other bytes each time."""
+        if len(self._held_targets) > _MAX_SPARE_ENVELOPES + sum(map(len, self._holders.values())):
+            self._held_targets.clear()
+            self._verified.clear()
 
 
 def _store(envelopes: dict[K, bytes], name: K, payload: bytes) -> None:
     envelopes.pop(name, None)
     if payload:
         envelopes[name] = payload
+
+
+def _target_of(envelope: bytes) -> str:
+    with contextlib.suppress(Rejected):
+        return peek(envelope).target
+    return ""
 
 
 def _peek(envelope: bytes, target: str, model: str) -> UnverifiedDeployment | None:
@@ -333,10 +425,12 @@ async def watch(
     trust: bool = False,
     settings: bool = False,
     targets: Sequence[str] = (),
+    overview: bool = False,
     quiet_s: float = QUIET_S,
 ) -> AsyncIterator[View]:
     """One view for each connection. `Scope` explains the arguments."""
-    view = View(connection, Scope(device, model, target, trust, settings, tuple(targets)), quiet_s)
+    scope = Scope(device, model, target, trust, settings, tuple(targets), overview)
+    view = View(connection, scope, quiet_s)
     with connection.handling(view.on_message):
         try:
             await view.catch_up()

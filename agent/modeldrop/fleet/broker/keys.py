@@ -1,0 +1,37 @@
+"""Which keys an operator's machine trusts: those of its config, and those of the fleet."""
+
+import contextlib
+
+from modeldrop.config.keys import load_public_key, load_trusted_keys
+from modeldrop.fleet.broker.view import View
+from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.signing import TrustedKey, peek_document
+from modeldrop.protocol.trust import Admins, Chain, FleetKeys
+
+
+def fleet_chain(view: View) -> Chain | None:
+    """The versions of the fleet's keys that follow from the config's `admin`; None without one.
+
+    Make the view with `trust=True`. The versions that devices hand back count too, so a broker
+    that has lost a revocation does not undo it.
+    """
+    config = view.connection.config
+    if not config.admin:
+        return None
+    offered = {version: [envelope] for version, envelope in view.trust.items()}
+    managed = (device.status.managed for device in view.devices.values() if device.status)
+    for envelope in sorted({text.encode() for each in managed if each for text in each.held}):
+        with contextlib.suppress(Rejected):
+            offered.setdefault(peek_document(FleetKeys, envelope).version, []).append(envelope)
+    chain = Chain(Admins.of([load_public_key(p) for p in config.admin], config.admin_threshold))
+    for version, envelopes in sorted(offered.items()):
+        for envelope in envelopes:
+            with contextlib.suppress(Rejected):
+                chain = chain.with_version(version, envelope)
+    return chain
+
+
+def release_keys(view: View) -> dict[str, TrustedKey]:
+    """The config's `trust` and the fleet's release keys, less those that the fleet has revoked."""
+    own, chain = load_trusted_keys(view.connection.config.trust), fleet_chain(view)
+    return chain.release_keys(own) if chain else own
