@@ -90,7 +90,10 @@ def test_each_user_runs_its_commands(secured, tmp_path, affine):
 
         pi.stop()
         for user in ("viewer", "operator"):
-            with Client(**secured.settings(user)) as client, pytest.raises(Rejected, match="author"):
+            with (
+                Client(**secured.settings(user)) as client,
+                pytest.raises(Rejected, match="author"),
+            ):
                 client.forget("pi-8")
         assert "is forgotten" in fleet.cli("forget", "pi-8", *options("cleaner")).stdout
         assert fleet.client.status() == {}

@@ -148,7 +148,7 @@ class Signing(Group):
         if required and not names:
             raise BadParameter("name a private key: --key, MODELDROP_KEY or the setting `key`")
         return [
-            load_private_key(Path(name), functools.partial(self._passphrase, name))
+            load_private_key(name, functools.partial(self._passphrase, name))
             for name in dict.fromkeys(names)
         ]
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from modeldrop.config.keys import load_private_key
@@ -17,7 +16,7 @@ Keys = Key | Sequence[Key]
 def load_signing_keys(keys: Keys, passphrase: Callable[[], str | None]) -> list[SigningKey]:
     given = keys if isinstance(keys, Sequence) and not isinstance(keys, str) else [keys]
     return [
-        load_private_key(Path(key), passphrase) if isinstance(key, str | os.PathLike) else key
+        load_private_key(os.fspath(key), passphrase) if isinstance(key, str | os.PathLike) else key
         for key in given
     ]
 
