@@ -17,7 +17,7 @@ import pytest
 
 import modeldrop
 from modeldrop import system
-from modeldrop.cli.main import COMMANDS
+from modeldrop.cli.commands import COMMANDS
 from modeldrop.pool.process import Worker
 from modeldrop.worker.ipc import JobInfo, Kind
 from rigs import models

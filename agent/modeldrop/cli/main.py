@@ -1,92 +1,56 @@
-"""The `modeldrop` command. Only the chosen subcommand loads, which keeps the daemon small."""
+"""The entry point. It imports next to nothing, so that Ctrl-C is handled from the start."""
 
-import importlib
-import io
-import json
+import os
+import signal
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
-
-from modeldrop.protocol.errors import ModeldropError
-from modeldrop.protocol.text import printable
-from modeldrop.version import __version__
-
-COMMANDS = {
-    "keygen": "keygen.keygen",
-    "run": "run.run",
-    "push": "deploy.push",
-    "predict": "predict.predict",
-    "eval": "evaluate.eval_",
-    "infer": "infer.infer",
-    "captures": "captures.captures",
-    "status": "status.status",
-    "history": "admin.history",
-    "events": "admin.events",
-    "forget": "admin.forget",
-    "dashboard": "dashboard.dashboard",
-    "rollout": "rollouts.rollout",
-    "promote": "rollouts.promote",
-    "rollback": "deploy.rollback",
-    "remove": "deploy.remove",
-    "withdraw": "deploy.withdraw",
-    "prune": "deploy.prune",
-    "plan": "fleet_file.plan",
-    "apply": "fleet_file.apply",
-    "export": "bundles.export",
-    "import": "bundles.import_",
-    "sign": "bundles.sign",
-    "trust": "trust.trust",
-    "configure": "configure.configure",
-    "logs": "remote.logs",
-    "restart": "remote.restart",
-    "inspect": "compile.inspect",
-    "compile": "compile.compile_",
-    "bench": "bench.bench",
-    "enroll": "setup.enroll",
-    "doctor": "setup.doctor",
-    "demo": "demo.demo",
-}
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"modeldrop {__version__}")
-        raise typer.Exit
-
-
-def _modeldrop(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Signed model updates and inference jobs over MQTT, for Linux boards."""
+_INTERRUPTED = 130
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in any script
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_modeldrop)
-    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
-        module, function = COMMANDS[name].split(".")
-        app.command(name)(getattr(importlib.import_module(f"modeldrop.cli.{module}"), function))
+    """Ctrl-C ends a command with no traceback, wherever it comes."""
+    # Started in the background by a shell, we ignore SIGINT and must go on doing so.
+    handler = signal.getsignal(signal.SIGINT)
+    at_once = signal.SIG_DFL if handler is signal.default_int_handler else handler
+    # Until the command is loaded, and once it has ended, there is nothing to clean up.
+    signal.signal(signal.SIGINT, at_once)
+    import socket
+
+    from modeldrop.cli import app
+
+    # A native library may turn KeyboardInterrupt into any error. This records the signal itself.
+    signals, recorder = socket.socketpair()
+    for end in (signals, recorder):
+        end.setblocking(False)
+    signal.set_wakeup_fd(recorder.fileno(), warn_on_full_buffer=False)
+    sys.unraisablehook = _unraisable
     try:
-        app(prog_name="modeldrop")
-    except ModeldropError as error:
-        _fail(error.code, error.message)
-    except OSError as error:
-        _fail("io_error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        try:
+            status = app.run(sys.argv[1:], lambda: signal.signal(signal.SIGINT, handler))
+        finally:
+            signal.signal(signal.SIGINT, at_once)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        signal.set_wakeup_fd(-1)
+        recorder.send(b"\0")
+        interrupted = isinstance(error, KeyboardInterrupt) or signal.SIGINT in signals.recv(4096)
+        status = _INTERRUPTED if interrupted else app.report_bug()
+    finally:
+        signal.set_wakeup_fd(-1)
+        signals.close()
+        recorder.close()
+    sys.exit(status)
 
 
-def _fail(code: str, message: str) -> None:
-    if "--json" in sys.argv:
-        print(json.dumps({"code": code, "error": message}))
-    lines = "\n  ".join(map(printable, message.split("\n")))
-    sys.exit(f"error ({printable(code)}): {lines}")
+def _unraisable(event: Any) -> None:
+    """A Ctrl-C that lands in a finalizer cannot leave it, so it is sent again a moment later."""
+    if issubclass(event.exc_type, KeyboardInterrupt):
+        import threading
+
+        timer = threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT])
+        timer.daemon = True
+        timer.start()
+    else:
+        sys.__unraisablehook__(event)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from modeldrop.config.settings import Config, Limits
 from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.redaction import holds_a_private_key, redacted
 from modeldrop.protocol.schema import first_problem
 
 _PREFIX = "MODELDROP_"
@@ -56,7 +57,8 @@ def read_text(path: Path, what: str) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise Rejected(Code.BAD_CONFIG, f"cannot read {what} {path}: {error.strerror}") from None
+        why = f"cannot read {what} {redacted(str(path))}: {error.strerror}"
+        raise Rejected(Code.BAD_CONFIG, why) from None
     except UnicodeError:
         raise Rejected(Code.BAD_CONFIG, f"{what} {path} is not UTF-8: save it as that") from None
     if len(text) > _MAX_FILE_BYTES:
@@ -65,7 +67,20 @@ def read_text(path: Path, what: str) -> str:
 
 
 def read_secret(path: Path, what: str) -> str:
+    check_secret_exists(path, what)
     return read_text(path, what).rstrip("\n")
+
+
+def check_secret_exists(path: Path, what: str) -> None:
+    """The usual slip is to give the secret in place of its file, so the name is not repeated."""
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        raise Rejected(
+            Code.BAD_CONFIG,
+            f"cannot read {what}: {getattr(error, 'strerror', error)}. Give the path of a file "
+            "that holds it (the name is not shown, in case it is the secret itself)",
+        ) from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -98,6 +113,12 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
 
 def _setting(key: str, value: Any, source: str, folder: Path) -> Any:
     """Check one key by itself, so that an error names where it came from."""
+    if holds_a_private_key(repr(value)):
+        raise Rejected(
+            Code.BAD_CONFIG,
+            f"in {source}: {key} holds the text of a key, which is not shown: write the key to a "
+            "file, and give that file's path",
+        )
     if key in ("broker", "update_broker") and isinstance(value, str):
         # A flag or a variable lists fallbacks with commas. A URL's query may hold commas too.
         urls = re.split(r",\s*(?=(?:mqtt|ws)s?://)", value)
@@ -111,7 +132,7 @@ def _setting(key: str, value: Any, source: str, folder: Path) -> Any:
     except ValidationError as error:
         unknown = [e["loc"] for e in error.errors() if e["type"] == "extra_forbidden"]
         problem = _unknown_key(unknown[0]) if unknown else first_problem(error)
-        raise Rejected(Code.BAD_CONFIG, f"in {source}: {problem}") from None
+        raise Rejected(Code.BAD_CONFIG, f"in {source}: {redacted(problem)}") from None
 
 
 def _unknown_key(place: tuple[int | str, ...]) -> str:

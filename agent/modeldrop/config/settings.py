@@ -38,9 +38,13 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        parts = urlsplit(url)
         if "@" in url:
             raise ValueError("a broker URL holds no credentials: use username and password_file")
+        try:
+            parts = urlsplit(url)
+            _ = parts.port
+        except ValueError:  # its message quotes what may be a password
+            raise ValueError("a broker URL has a malformed host or port") from None
         if parts.scheme not in _PORTS or not parts.hostname:
             raise ValueError("expected a URL such as mqtt://HOST:1883 (or mqtts, ws, wss)")
         parts.hostname.encode("idna")

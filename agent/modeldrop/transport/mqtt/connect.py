@@ -11,9 +11,10 @@ from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from modeldrop.config.loading import read_secret
+from modeldrop.config.loading import check_secret_exists, read_secret
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.redaction import redacted
 from modeldrop.transport.mqtt.capabilities import Capabilities
 
 CONNECT_TIMEOUT_S = 20.0
@@ -131,6 +132,8 @@ def tls_context(config: Config) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=config.ca_file)
     except OSError as error:
         raise _unloadable(f"ca_file {config.ca_file}", error) from None
+    if config.cert_key_file:
+        check_secret_exists(config.cert_key_file, "cert_key_file")
     if config.cert_file:
         files = f"cert_file {config.cert_file} with the key in "
         files += str(config.cert_key_file or "the same file (cert_key_file names another)")
@@ -153,4 +156,4 @@ def _unloadable(files: str, error: OSError) -> Rejected:
     if isinstance(error, ssl.SSLError):
         mismatch = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
         why = "the key is not the certificate's" if mismatch else "it is not in PEM form"
-    return Rejected(Code.BAD_CONFIG, f"cannot load {files}: {why}")
+    return Rejected(Code.BAD_CONFIG, f"cannot load {redacted(files)}: {why}")
