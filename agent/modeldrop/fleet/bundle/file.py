@@ -37,6 +37,10 @@ class BundleHeader(Versioned):
     """The first member."""
 
 
+class BundleFull(Rejected):
+    """One of the limits above is passed."""
+
+
 class _Totals:
     """The limits of a bundle. Writers keep to them too, so that what is written can be read."""
 
@@ -47,7 +51,7 @@ class _Totals:
     def add(self, what: str, amount: int, limit: int) -> None:
         self._counts[what] += amount
         if self._counts[what] > limit:
-            raise Rejected(Code.TOO_LARGE, f"{self._path}: a bundle holds {limit} {what} at most")
+            raise BundleFull(Code.TOO_LARGE, f"{self._path}: a bundle holds {limit} {what} at most")
 
     def add_document(self, envelope: bytes) -> None:
         self.add("documents", 1, MAX_DOCUMENTS)
@@ -100,10 +104,19 @@ def _member(name: str, data: bytes) -> bytes:
 
 @contextlib.contextmanager
 def write_bundle(path: Path) -> Iterator[BundleWriter]:
+    """Nothing is written to `path` if the block raises."""
+    with replacing(path) as file:
+        writer = BundleWriter(file, path)
+        yield writer
+        writer._finish()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """`path` is replaced in one step when the block ends, and not at all if it raises."""
     real = path.resolve()
     if real.exists() and not real.is_file():
-        raise Rejected(Code.BAD_INPUT, f"{path} is not a regular file, so it cannot be a bundle")
+        raise Rejected(Code.BAD_INPUT, f"{path} is not a regular file, so it cannot be replaced")
     if not real.parent.is_dir():
         raise Rejected(Code.NOT_FOUND, f"{path} cannot be written: its folder does not exist")
     draft = real.with_name(f".{real.name[:50]}.{secrets.token_hex(4)}.partial")
@@ -112,9 +125,7 @@ def write_bundle(path: Path) -> Iterator[BundleWriter]:
             if real.exists():
                 with contextlib.suppress(PermissionError):  # a FAT stick has no modes
                     draft.chmod(stat.S_IMODE(real.stat().st_mode))
-            writer = BundleWriter(file, path)
-            yield writer
-            writer._finish()
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(real)
@@ -152,6 +163,9 @@ class Bundle:
         if digest_of(data) != digest:
             raise Rejected(Code.BLOB_CORRUPT, f"{self.path} changed while it was being read")
         return data
+
+    def was_replaced(self) -> bool:
+        return not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
 
     def _read_all(self) -> None:
         totals, running = _Totals(self.path), hashlib.sha256()
