@@ -130,3 +130,6 @@ def disable_core_dumps() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # The kernel ignores that limit where dumps go to a program. Then they hold no memory.
+        with contextlib.suppress(OSError), open("/proc/self/coredump_filter", "w") as kinds:  # noqa: PTH123
+            kinds.write("0")

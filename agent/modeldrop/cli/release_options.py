@@ -107,6 +107,9 @@ class Delivery(Group):
     optimize: Annotated[
         bool, Option("--optimize", help="Also compile variants for the target's CPUs.")
     ] = False
+    encrypt: Annotated[
+        Path | None, Option(metavar="FILE", help="Encrypt it with this model key.")
+    ] = None
     mirror: Annotated[
         str | None, Option(metavar="URL", help="Devices fetch it from this HTTPS folder.")
     ] = None

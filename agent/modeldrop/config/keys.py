@@ -85,6 +85,15 @@ def load_private_key(source: str | Path, passphrase: Callable[[], str | None]) -
     raise Rejected(Code.BAD_KEY, _not_ours(source, "private"))
 
 
+def public_half(source: str | Path, passphrase: Callable[[], str | None]) -> PublicKey:
+    """Of a private key's file or URI."""
+    if _scheme(source):
+        from modeldrop.config.tokens import read_public_key
+
+        return read_public_key(str(source), passphrase)
+    return load_private_key(source, passphrase).public_key()
+
+
 def load_public_key(path: Path) -> PublicKey:
     text = read_key_file(path, "the key")
     if "PRIVATE KEY" in text:

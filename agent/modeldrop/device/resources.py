@@ -2,14 +2,23 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from modeldrop import system
 from modeldrop.config.settings import Config, Limits
 from modeldrop.pool.activity import Activity
 from modeldrop.pool.allocation import Demand, Plan, allocate
 from modeldrop.pool.cores import Cores
 from modeldrop.pool.forking import ForkServer
 from modeldrop.pool.machine import Machine, memory
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.release import Encryption
+
+if TYPE_CHECKING:
+    from modeldrop.protocol.encryption import ModelKey
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +68,11 @@ class JobMemory:
         )
 
 
+def _model_key_credentials() -> list[Path]:
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return sorted(Path(folder).glob("*.secret")) if folder else []
+
+
 class ResourceBudget:
     def __init__(self, config: Config, device: str) -> None:
         self.config, self.device = config, device
@@ -68,10 +82,13 @@ class ResourceBudget:
                 log.warning(
                     "%s is set to run on %s, which is not installed", model, settings.runtime
                 )
-        self.secrets = config.secret_files()
+        credentials = _model_key_credentials()
+        self.secrets = [*config.secret_files(), *map(str, credentials)]
         """Files that no worker may read."""
-        self.model_keys: dict[str, bytes] = {}
+        self.model_keys: dict[str, ModelKey] = {}
         """For encrypted releases, by id."""
+        if config.secret or credentials:
+            self._load_model_keys(credentials)
         self.activity, self.cores = Activity(), Cores(self.machine.cpus)
         self.forks = ForkServer()
         self.job_memory = JobMemory(config.limits)
@@ -81,6 +98,28 @@ class ResourceBudget:
         """The model that a serving model hands its boxes to."""
         self._demands: dict[str, Demand] = {}
         self._plans: dict[str, Plan] = {}
+
+    def _load_model_keys(self, credentials: list[Path]) -> None:
+        from modeldrop.config.model_keys import load_model_key
+
+        system.disable_core_dumps()
+        keys = list(map(load_model_key, self.config.secret))
+        for path in credentials:
+            try:
+                keys.append(load_model_key(path))
+            except Rejected as error:
+                # A board that does not start cannot be reached, and its other models need no key.
+                log.error("%s", error, extra={"code": error.code})
+        self.model_keys = {key.id: key for key in keys}
+
+    def cipher_key(self, model: str, encryption: Encryption) -> bytes:
+        if (key := self.model_keys.get(encryption.key_id)) is None:
+            raise Unavailable(
+                Code.SECRET_MISSING,
+                f"the release is encrypted with model key {encryption.key_id}, and this device "
+                f"has {', '.join(self.model_keys) or 'none'}: give it that key (--secret)",
+            )
+        return key.cipher_key(model)
 
     async def detect_again(self) -> bool:
         """Whether the CPU set, the quota or a runtime has changed."""

@@ -34,6 +34,8 @@ ORIGINAL = frozenset(
 # Kinds of model that 0.1.0 cannot fit to keys that it knows. `push` sees them in the model.
 OPEN_CHANNELS, RATE_INPUT, FRAMES = "picture.open_channels", "sound.rate_input", "sound.frames"
 OF_MODELS = (OPEN_CHANNELS, RATE_INPUT, FRAMES)
+# It stands in the `requires` of the release itself.
+ENCRYPTION = "encryption"
 
 
 def offered(table: Any, prefix: str = "") -> Iterator[str]:

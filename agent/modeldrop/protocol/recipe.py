@@ -237,9 +237,9 @@ def read_recipe(document: Mapping[str, Any], *, strict: bool = False) -> Recipe:
 
 
 def new_features() -> tuple[str, ...]:
-    """What this modeldrop reads in a recipe and 0.1.0 does not. A device announces these."""
+    """What this modeldrop reads in a release and 0.1.0 does not. A device announces these."""
     new = (name for name in features.offered(Recipe) if name not in features.ORIGINAL)
-    return (*new, *features.OF_MODELS)
+    return (*new, *features.OF_MODELS, features.ENCRYPTION)
 
 
 def with_requirements(document: Mapping[str, Any]) -> dict[str, Any]:

@@ -113,6 +113,13 @@ class Sample(Schema):
     """How far the outputs may be from the reference; the worker reads it."""
 
 
+class Encryption(Schema):
+    """Every file of the release, and each label in it, is as `protocol.encryption` describes."""
+
+    format: int = 1
+    key_id: Name
+
+
 class Release(Versioned):
     version: Version
     variants: Annotated[tuple[Variant, ...], Field(min_length=1)]
@@ -123,6 +130,7 @@ class Release(Versioned):
     samples: tuple[Sample, ...] = ()
     code: File | None = None
     """The user's Python, which the recipe's `[code]` runs."""
+    encryption: Encryption | None = None
 
     @property
     def runs_code(self) -> bool:
@@ -130,8 +138,18 @@ class Release(Versioned):
         return self.code is not None
 
     def encode(self) -> bytes:
-        # A release with no code has the bytes, and so the digest, that 0.1.0 gives it.
-        return self.model_dump_json(by_alias=True, exclude=None if self.code else {"code"}).encode()
+        # A release that uses nothing new has the bytes, and so the digest, that 0.1.0 gives it.
+        unused = {name for name in ("code", "encryption") if getattr(self, name) is None}
+        return self.model_dump_json(by_alias=True, exclude=unused).encode()
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        if self.encryption and self.encryption.format != 1:
+            raise Rejected(
+                Code.UNSUPPORTED,
+                f"the release is encrypted in format {self.encryption.format} and this modeldrop "
+                "reads 1: upgrade it",
+            )
 
     @model_validator(mode="after")
     def _names_each_variant_once(self) -> Self:

@@ -71,8 +71,7 @@ def _serve(descriptor: int, send: Callable[[bytes], None]) -> None:
         try:
             if handler is None:
                 load = ipc.read_meta(packed)
-                for secret in load.get("secrets", ()):
-                    sandbox.forbid_reading(secret)
+                sandbox.forbid_reading(*load.get("secrets", ()))
                 handler = RequestHandler(load)
                 answer, body = handler.loaded, b""
                 gc.freeze()

@@ -26,6 +26,7 @@ from modeldrop.worker.runner import Runner
 # Most workers only ever serve jobs without code, so these are imported on use.
 if TYPE_CHECKING:
     from modeldrop.worker.checks.samples import Samples
+    from modeldrop.worker.decryption import Decryptor
     from modeldrop.worker.user_code import UserCode
 
 _JOB = int(Kind.JOB)
@@ -38,6 +39,11 @@ class RequestHandler:
     def __init__(self, load: ipc.Load) -> None:
         # Overflow and NaN are checked where they matter.
         np.seterr(all="ignore")
+        self._read: Callable[[str], bytes] = _read
+        self._decryptor: Decryptor | None = None
+        if cipher_key := load.get("cipher_key"):
+            self._decryptor = _decryptor(cipher_key)
+            self._read, load = self._decryptor.read, self._decryptor.plain_load(load)
         recipe, limits = read_recipe(load["recipe"]), load["limits"]
         declared = {key: list(getattr(recipe, key)) for key in ("inputs", "outputs")}
         source = Source(load["runtime"], load["files"], {k: v for k, v in declared.items() if v})
@@ -46,14 +52,15 @@ class RequestHandler:
         self._threads = 0
         runner = Runner(_loader(source, recipe, load["threads"]), limits)
         signatures = _by_name(runner.description.signatures, recipe.signature)
-        code, stateful = _user_code(recipe, load.get("code")), runner.description.stateful
+        code = _user_code(recipe, load.get("code"), self._read)
+        stateful = runner.description.stateful
         if code:
             # No job may get past the code by naming another signature.
             signatures = dict([next(iter(signatures.items()))])
         self._decoder = Decoder(
             signatures, recipe, limits, stateful=stateful, for_code=bool(code and code.prepares)
         )
-        labels = orjson.loads(_read(load["labels"])) if load["labels"] else None
+        labels = orjson.loads(self._read(load["labels"])) if load["labels"] else None
         self._pipeline = Pipeline(runner, self._decoder, recipe, labels, code, limits)
         self._encoder, self._limits = Encoder(load), limits
         self._source, self._recipe = source, recipe
@@ -69,12 +76,15 @@ class RequestHandler:
             "stateful": stateful,
             "window": sound and (sound.rate, sound.length or 0, sound.hop, sound.context),
         }
+        if self._decryptor:
+            self._decryptor.count_as_resident()
 
     @cached_property
     def _samples(self) -> "Samples":
         from modeldrop.worker.checks.samples import Samples
 
-        return Samples(self._pipeline, self._on_other_kernels, _read)
+        decrypt_label = self._decryptor.cipher.decrypt_label if self._decryptor else None
+        return Samples(self._pipeline, self._on_other_kernels, self._read, decrypt_label)
 
     @cached_property
     def _inputs_to_time(self) -> Callable[[str | None], DecodedRequest]:
@@ -203,6 +213,12 @@ def _loader(source: Source, recipe: Recipe, threads: int) -> Callable[[], Model]
     return bound(lambda: base.load(source, threads), recipe)
 
 
+def _decryptor(cipher_key: bytes) -> "Decryptor":
+    from modeldrop.worker.decryption import Decryptor
+
+    return Decryptor(cipher_key)
+
+
 def _read(path: str) -> bytes:
     try:
         return Path(path).read_bytes()
@@ -220,14 +236,14 @@ def _found(predictions: list[dict[str, Any]]) -> list[tuple[str, float | None]]:
     return found
 
 
-def _user_code(recipe: Recipe, path: str | None) -> "UserCode | None":
+def _user_code(recipe: Recipe, path: str | None, read: Callable[[str], bytes]) -> "UserCode | None":
     if recipe.code is None:
         return None
     if path is None:
         raise Rejected(Code.BAD_RECIPE, "the recipe has [code], and the release has no such file")
     from modeldrop.worker.user_code import UserCode
 
-    return UserCode(_read(path), recipe.code.file or "")
+    return UserCode(read(path), recipe.code.file or "")
 
 
 def _expired(waited_s: float) -> Unavailable:

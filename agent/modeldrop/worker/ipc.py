@@ -68,6 +68,8 @@ class Load(TypedDict):
     """The path of the user's Python. It is not among `files`, whose roles any variant can name."""
     secrets: NotRequired[list[str]]
     """Files that the worker locks itself out of before it reads the model."""
+    cipher_key: NotRequired[bytes]
+    """Given if the release is encrypted: each file that any request names, and each label."""
 
 
 class Loaded(TypedDict):

@@ -5,6 +5,8 @@ import ctypes
 import os
 import stat
 import struct
+from collections.abc import Iterator
+from pathlib import Path
 
 from modeldrop import system
 
@@ -24,37 +26,42 @@ def has_landlock() -> bool:
     return system.IS_LINUX and _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION) > 0
 
 
-def forbid_reading(secret: str) -> bool:
-    """A file or a folder, for good, for this thread and its children. False without Landlock.
+def forbid_reading(*secrets: str) -> bool:
+    """Files or folders, for good, for this thread and its children. False without Landlock.
 
-    It also bars them from other processes' memory, descriptors and environment.
+    It also bars them from other processes' memory, descriptors and environment. Name all secrets
+    in one call: the kernel takes 16 rule sets at most.
     """
-    folder = os.path.realpath(secret)
-    if not (os.path.exists(folder) and has_landlock()):  # noqa: PTH110
+    paths = [path for path in map(os.path.realpath, secrets) if os.path.exists(path)]  # noqa: PTH110
+    if not (paths and has_landlock()):
         return False
     ruleset = _call("syscall", _CREATE_RULESET, struct.pack("Q", _READ_FILE), 8, 0)
     if ruleset < 0:
         return False
     try:
-        # A folder of secrets, such as /etc/ssl/private, may not be listable. Shut all of it.
-        if not os.access(parent := os.path.split(folder)[0], os.R_OK):
-            folder = parent
-        # Rules can only allow, so allow all that stands beside each step of the way to the secret.
-        while folder != "/":
-            folder, step = os.path.split(folder)
-            for entry in os.scandir(folder):
-                if entry.name != step and not entry.is_symlink():
-                    with contextlib.suppress(OSError):
-                        place = os.open(entry, os.O_PATH)
-                        rule = struct.pack("=Qi", _READ_FILE, place)
-                        _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
-                        os.close(place)
+        for entry in _all_but(paths):
+            with contextlib.suppress(OSError):
+                place = os.open(entry, os.O_PATH)
+                rule = struct.pack("=Qi", _READ_FILE, place)
+                _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+                os.close(place)
         _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         return _call("syscall", _RESTRICT_SELF, ruleset, 0) == 0
     except OSError:
         return False
     finally:
         os.close(ruleset)
+
+
+def _all_but(secrets: list[str]) -> Iterator[str]:
+    """Rules can only allow, so allow all that stands beside each step of the way to a secret."""
+    # A folder of secrets, such as /etc/ssl/private, may not be listable. Shut all of it.
+    shut = {path if os.access(path.parent, os.R_OK) else path.parent for path in map(Path, secrets)}
+    ways = {folder for path in shut for folder in path.parents}
+    for folder in ways:
+        if shut.isdisjoint((folder, *folder.parents)):
+            beside = set(folder.iterdir()) - ways - shut
+            yield from (str(entry) for entry in beside if not os.path.islink(entry))  # noqa: PTH114
 
 
 def allow_only(readable: list[str], writable: list[str], network: bool) -> bool:

@@ -52,7 +52,7 @@ class StoredRelease:
 
     def load(self, variant: str, threads: int = 1) -> ipc.Load:
         chosen, limits, labels = self.variant(variant), self.host.config.limits, self.release.labels
-        return ipc.Load(
+        load = ipc.Load(
             runtime=chosen.runtime,
             files={role: self._path(file.sha256) for role, file in chosen.files.items()},
             threads=threads,
@@ -72,6 +72,9 @@ class StoredRelease:
             ),
             secrets=self.host.secrets,
         )
+        if self.release.encryption:
+            load["cipher_key"] = self.host.cipher_key(self.model, self.release.encryption)
+        return load
 
     async def start(self, plan: Plan, *, background: bool = False) -> Pool:
         load = self.load(plan.variant, plan.threads)
@@ -120,7 +123,9 @@ class StoredRelease:
 
     def copy_bytes(self, variants: Iterable[str]) -> int:
         """An estimate of the memory that one more worker takes."""
-        return _BARE_WORKER_BYTES + int(_BYTES_PER_MODEL_BYTE * self.size_bytes(variants))
+        # The decrypted file is a worker's own, and cannot be dropped as a page cache can.
+        factor = _BYTES_PER_MODEL_BYTE + bool(self.release.encryption)
+        return _BARE_WORKER_BYTES + int(factor * self.size_bytes(variants))
 
     def tuning_key(self, variants: Iterable[str]) -> str:
         """Names all that timings depend on."""

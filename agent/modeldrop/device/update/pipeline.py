@@ -106,6 +106,9 @@ class UpdateAttempt:
             source = Mirror(order.wanted.mirror, config.mirror_ca_file)
         download = Download(store, source, config.limits.download_bytes_per_s, self._on_progress)
         release = await download.release(order.wanted.release)
+        if release.encryption:
+            # Without the key, it is not worth the download or the room on the disk.
+            self._host.cipher_key(store.model, release.encryption)
         self._shortlist = gates.shortlist(release, self._host.machine.platform, order.native_code)
         chosen = [v for v in release.variants if v.name in self._shortlist.variants]
         if files := await download.lacking(release.files(chosen)):

@@ -34,6 +34,7 @@ class ReleaseOptions(TypedDict, total=False):
     params: StrPath | None
     shapes: Mapping[str, Sequence[int]] | None
     optimize: bool
+    encrypt: StrPath | None
     allow_interface_change: bool
     probation: float
     probation_jobs: int
@@ -82,6 +83,7 @@ def read_options(
         optional_path(options.get("params")),
         options.get("optimize", False),
         options.get("shapes") or {},
+        optional_path(options.get("encrypt")),
     )
     shadow = {
         "agreement": options.get("shadow"),

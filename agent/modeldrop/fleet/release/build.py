@@ -12,10 +12,12 @@ from pydantic import ValidationError
 from modeldrop.compiler.inspection import Report
 from modeldrop.compiler.shapes import Shapes, fix
 from modeldrop.compiler.sources import open_model
+from modeldrop.config.model_keys import load_model_key
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.chunking import ChunkSet
 from modeldrop.fleet.release.derive import derive
 from modeldrop.fleet.release.draft import Draft
+from modeldrop.fleet.release.encrypting import EncryptedChunkSet
 from modeldrop.fleet.release.samples import Samples, make_samples
 from modeldrop.fleet.release.variants import with_variants
 from modeldrop.pool.machine import Machine
@@ -43,6 +45,8 @@ class ReleaseInputs:
     params: Path | None = None
     optimize: bool = False
     shapes: Shapes = field(default_factory=dict)
+    encrypt: Path | None = None
+    """A model key's file."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ async def pack(
 
     With `stays_open`, clients may be sending other sizes than the recipe's.
     """
+    key = load_model_key(contents.encrypt) if contents.encrypt else None
+    chunks = EncryptedChunkSet(key, name, scratch) if key else ChunkSet()
     reports, prepared = await asyncio.to_thread(read_inputs, contents, scratch)
     for note in [*prepared.choices(), *prepared.notes]:
         notify(Notice("note", note))
@@ -82,7 +88,7 @@ async def pack(
         stays_open,
     )
 
-    chunks, labels = ChunkSet(), scratch / "labels.json"
+    labels = scratch / "labels.json"
     if prepared.labels is not None:
         labels.write_text(json.dumps(prepared.labels))
     labels_file = chunks.add_file(labels.read_bytes()) if labels.exists() else None
@@ -131,8 +137,11 @@ async def pack(
     )
     meaning = [variants[0].model_dump()["files"], prepared.recipe, prepared.labels]
     meaning += [code_file.sha256] if code_file else []
+    # The digest is public, and must not confirm a guess at an encrypted release's labels.
+    meaning += [key.version_salt(name)] if key else []
     content = digest_of(json.dumps(meaning, sort_keys=True).encode())[:12]
     release = _release(
+        chunks,
         version=default_version(content) if contents.version is None else contents.version,
         variants=tuple(variants),
         recipe=prepared.recipe,
@@ -225,9 +234,9 @@ async def _samples(
     return made
 
 
-def _release(**fields: Any) -> Release:
+def _release(chunks: ChunkSet, **fields: Any) -> Release:
     try:
-        release = Release(**fields)
+        release = chunks.finished(Release(**fields))
     except ValidationError:
         raise Rejected(
             Code.BAD_INPUT,

@@ -36,8 +36,13 @@ class Samples:
         pipeline: Pipeline,
         other_kernels: Callable[[], Runner | None],
         read: Callable[[str], bytes],
+        decrypt_label: Callable[[str], str] | None = None,
     ) -> None:
-        """`pipeline` holds the release's runner and decoder."""
+        """`pipeline` holds the release's runner and decoder.
+
+        A failure is published and stored, so with `decrypt_label` its message names no label.
+        """
+        self._decrypt_label = decrypt_label
         self._pipeline, self._other_kernels, self._read = pipeline, other_kernels, read
 
     def record(self, request: ipc.Record) -> tuple[ipc.Recorded, bytes]:
@@ -75,16 +80,16 @@ class Samples:
         except Rejected as error:
             raise _failed(error.message) from None
         predictions = runs.get("windows", runs["outputs"])[1]
-        if request["label"] is not None:
-            self._check_label(predictions, request["label"], _NEAR_TIE)
+        if (label := request["label"]) is not None:
+            label = self._decrypt_label(label) if self._decrypt_label else label
+            self._check_label(predictions, label, _NEAR_TIE)
         if stored.get("inputs") not in (None, inputs):
             raise _failed(f"the model takes {inputs}, and the reference took {stored['inputs']}")
         reference = orjson.loads(self._read(request["reference"])) if request["reference"] else {}
         for each in reference.get("finds", ()):
             if not is_among(each, runs["outputs"][1] or []):
-                raise _failed(
-                    printable(f"{class_of(each)} is not found where the reference has it")
-                )
+                what = "an object" if self._decrypt_label else class_of(each)
+                raise _failed(printable(f"{what} is not found where the reference has it"))
         for key, (outputs, _) in runs.items():
             expected = tolerance.Reference(stored.get(key, {}), reference.get(key, {}))
             if problem := tolerance.wrong_form(expected, job.options.signature, outputs):
@@ -164,9 +169,8 @@ class Samples:
         self, predictions: list[Prediction] | None, label: str, share_of_best: float
     ) -> None:
         if predictions is None:
-            raise _failed(
-                f"the release has no labels to find {printable(label)} among: give --labels"
-            )
+            what = "the sample's label" if self._decrypt_label else printable(label)
+            raise _failed(f"the release has no labels to find {what} among: give --labels")
         found = predictions
         if predictions and isinstance(self._pipeline.task, Classification):
             best = predictions[0]["score"]
@@ -176,6 +180,8 @@ class Samples:
             name = str(class_of(each)).casefold()
             if label.casefold() in (part.strip() for part in [name, *name.split(",")]):
                 return
+        if self._decrypt_label:
+            raise _failed("the answer is not the sample's label")
         got = ", ".join(f"{class_of(p)} ({p['score'] or 0:.2f})" for p in predictions[:3])
         raise _failed(printable(f"the answer should be {label}, and is {got or 'nothing'}"))
 

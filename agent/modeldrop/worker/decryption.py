@@ -1,0 +1,65 @@
+"""Decrypting a release's files into this worker's memory."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from modeldrop import system
+from modeldrop.protocol.encryption import Cipher, with_labels_changed
+from modeldrop.protocol.errors import Code, Unavailable
+from modeldrop.worker import ipc
+
+
+class Decryptor:
+    """Owns the plain copies of the model's files, which last as long as the worker.
+
+    Every runtime takes a path, and TVM's library can only be loaded from one. So a copy is a
+    memfd, a file that is on no file system, and its path is that of its descriptor.
+    """
+
+    def __init__(self, cipher_key: bytes) -> None:
+        system.disable_core_dumps()
+        self.cipher = Cipher(cipher_key)
+        self._descriptors: list[int] = []
+        self._mappings: list[mmap.mmap] = []
+
+    def plain_load(self, load: ipc.Load) -> ipc.Load:
+        plain = load.copy()
+        plain["files"] = {role: self._memory_file(path) for role, path in load["files"].items()}
+        plain["recipe"] = with_labels_changed(load["recipe"], self.cipher.decrypt_label)
+        return plain
+
+    def read(self, path: str) -> bytes:
+        return b"".join(self._pieces(path))
+
+    def count_as_resident(self) -> None:
+        """Map the copies that the runtime only read, or the worker's size would leave them out."""
+        mapped = Path("/proc/self/maps").read_text(errors="replace")
+        for descriptor in self._descriptors:
+            if os.readlink(_path_of(descriptor)) not in mapped and os.fstat(descriptor).st_size:
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                self._mappings.append(mmap.mmap(descriptor, 0, flags, mmap.PROT_READ))
+
+    def _memory_file(self, path: str) -> str:
+        try:
+            descriptor = os.memfd_create(f"modeldrop-{len(self._descriptors)}")
+            with open(descriptor, "wb", closefd=False) as file:
+                file.writelines(self._pieces(path))
+        except OSError as error:
+            raise Unavailable(
+                Code.MODEL_UNAVAILABLE, f"cannot hold the decrypted model: {error.strerror}"
+            ) from None
+        self._descriptors.append(descriptor)
+        return _path_of(descriptor)
+
+    def _pieces(self, path: str) -> Iterator[bytes]:
+        try:
+            with Path(path).open("rb") as file:
+                yield from self.cipher.decrypt_file(file)
+        except OSError as error:
+            raise Unavailable(Code.DISK_ERROR, f"cannot read {path}: {error.strerror}") from None
+
+
+def _path_of(descriptor: int) -> str:
+    return f"/proc/self/fd/{descriptor}"
