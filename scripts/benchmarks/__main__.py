@@ -25,6 +25,7 @@ SECTIONS = {
     "swap": "p99 at half load during an update, against steady p99",
     "push": "from push to the new version's first answer",
     "start": "from start to first answer",
+    "encryption": "an encrypted model's jobs and start, against the same model in plain",
     "idle": "the CPU that an idle device takes",
     "scaling": "ten times the job size, and ten times the models",
     "runtimes": "TVM, MNN and the race between them",

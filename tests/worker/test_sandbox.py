@@ -10,7 +10,7 @@ TRY = """
 import sys
 from modeldrop.worker.sandbox import forbid_reading
 
-if not forbid_reading(sys.argv[1]):
+if not forbid_reading(*sys.argv[1].split(":")):
     sys.exit("no Landlock")
 for path in sys.argv[2:]:
     try:
@@ -56,3 +56,12 @@ def test_worker_of_a_daemon_with_a_password_is_confined_and_serves(fleet, affine
     pi.until(lambda: len(pi.workers()) == 1)
     pi.workers()[0].send_signal(signal.SIGUSR1)
     assert pi.until((tmp_path / "seen").read_text) == "denied"
+
+
+def test_more_secrets_than_the_kernel_takes_rule_sets_are_all_shut(system):
+    names = [f"keys/{number % 3}/{number}.secret" for number in range(20)]
+    root = system(dict.fromkeys([*names, "keys/0/open", "shut/inner/key"], "text"))
+    secrets = ":".join(str(root / name) for name in [*names, "shut", "shut/inner/other"])
+    (root / "shut/inner/other").touch()
+    read = read_without(secrets, *(root / n for n in [*names, "shut/inner/key", "keys/0/open"]))
+    assert read == ["denied"] * 21 + ["text"]

@@ -110,6 +110,9 @@ class Delivery(Group):
     encrypt: Annotated[
         Path | None, Option(metavar="FILE", help="Encrypt it with this model key.")
     ] = None
+    allow_unencrypted: Annotated[
+        bool, Option("--allow-unencrypted", help="Let a plain release follow an encrypted one.")
+    ] = False
     mirror: Annotated[
         str | None, Option(metavar="URL", help="Devices fetch it from this HTTPS folder.")
     ] = None

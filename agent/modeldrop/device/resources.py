@@ -103,7 +103,10 @@ class ResourceBudget:
         from modeldrop.config.model_keys import load_model_key
 
         system.disable_core_dumps()
-        keys = list(map(load_model_key, self.config.secret))
+        # The unit's credential stands in for a file of root's in the config's `credentials/`.
+        passed = {path.name.removeprefix("broker_") for path in credentials}
+        own = (p for p in self.config.secret if p.name not in passed or os.access(p, os.R_OK))
+        keys = list(map(load_model_key, own))
         for path in credentials:
             try:
                 keys.append(load_model_key(path))

@@ -15,8 +15,7 @@ _ALSA_DATA = "/usr/share/alsa"
 
 def confine(request: Open, ca_file: str | None) -> None:
     """Call it before any thread starts. It does nothing on a kernel without Landlock."""
-    for secret in (sandbox.CREDENTIALS, *request["secrets"]):
-        sandbox.forbid_reading(secret)
+    sandbox.forbid_reading(sandbox.CREDENTIALS, *request["secrets"])
     kind, place = request["kind"], request["place"]
     readable = [*_SYSTEM, "/dev/urandom", "/dev/full", *sys.path, _PACKAGE]
     writable = ["/dev/null"]

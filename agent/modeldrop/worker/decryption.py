@@ -37,7 +37,8 @@ class Decryptor:
         """Map the copies that the runtime only read, or the worker's size would leave them out."""
         mapped = Path("/proc/self/maps").read_text(errors="replace")
         for descriptor in self._descriptors:
-            if os.readlink(_path_of(descriptor)) not in mapped and os.fstat(descriptor).st_size:
+            name = str(Path(_path_of(descriptor)).readlink())
+            if name not in mapped and os.fstat(descriptor).st_size:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
                 self._mappings.append(mmap.mmap(descriptor, 0, flags, mmap.PROT_READ))
 

@@ -35,6 +35,7 @@ class ReleaseOptions(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]] | None
     optimize: bool
     encrypt: StrPath | None
+    allow_unencrypted: bool
     allow_interface_change: bool
     probation: float
     probation_jobs: int
@@ -59,6 +60,7 @@ class DeploymentOptions:
     mirror: str | None
     mirror_dir: Path | None
     spread_s: float
+    allow_unencrypted: bool = False
 
 
 def read_options(
@@ -108,6 +110,7 @@ def read_options(
         check_mirror(mirror) if mirror else None,
         optional_path(options.get("mirror_dir")),
         options.get("spread", 0.0),
+        options.get("allow_unencrypted", False),
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import tempfile
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,16 @@ from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import BuiltRelease, ReleaseInputs, pack
 from modeldrop.protocol.chains import refuse_cycle, second_model
 from modeldrop.protocol.deployment import Deployment
-from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
+from modeldrop.protocol.features import ENCRYPTION
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.recipe import lacking
+from modeldrop.protocol.release import Release
 from modeldrop.protocol.signing import sign
+from modeldrop.protocol.status import Status
 
 _MAX_NAMED = 20
+_UPGRADE = "upgrade modeldrop there"
 
 
 def default_name(inputs: ReleaseInputs) -> str:
@@ -46,6 +50,8 @@ async def checked_release(
     ctx: DeployContext, inputs: ReleaseInputs, deploy_options: DeploymentOptions
 ) -> AsyncIterator[BuiltRelease]:
     """Whatever would stop the release is raised here, before anything is published."""
+    if not (inputs.encrypt or deploy_options.allow_unencrypted):
+        await check_plain_is_meant(ctx)
     reported = (d.status.platform() for d in ctx.view.addressed(ctx.target) if d.status)
     platforms = list({p.encode(): p for p in reported if p}.values())
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
@@ -55,8 +61,30 @@ async def checked_release(
             check_interface(ctx, built.interface)
         sign(deployment_of(ctx, built, deploy_options), *ctx.signer.keys)
         check_chain(ctx, second_model(built.release.recipe))
-        name_outdated_devices(ctx, built.release.recipe)
+        name_unready_devices(ctx, built.release)
         yield built
+
+
+async def check_plain_is_meant(ctx: DeployContext) -> None:
+    """One forgotten --encrypt would publish the weights, which cannot be undone."""
+    released = [claim.deployment for claim in ctx.claims().values() if claim.deployment.release]
+    last = max(released, key=lambda deployment: deployment.sequence, default=None)
+    if not (last and last.release) or last.mirror:
+        return
+    connection = ctx.view.connection
+    try:
+        async with connection.deadline():
+            blobs = await connection.blobs.read(ctx.model, [last.release])
+        encryption = Release.decode(blobs[last.release]).encryption
+    except ModeldropError:
+        return  # Pushing again is the remedy for a lost blob.
+    if encryption:
+        raise Rejected(
+            Code.CONFLICT,
+            f"version {last.version} of {ctx.model} is encrypted with model key "
+            f"{encryption.key_id}, and this release would not be: pass --encrypt, or "
+            "--allow-unencrypted if it is meant",
+        )
 
 
 def _serves_open_sizes(ctx: DeployContext) -> bool:
@@ -79,24 +107,34 @@ def check_chain(ctx: DeployContext, second: str | None) -> None:
         )
 
 
-def name_outdated_devices(ctx: DeployContext, recipe: Mapping[str, Any]) -> None:
+def name_unready_devices(ctx: DeployContext, release: Release) -> None:
     """A version number would not tell, so this goes by what each device announces."""
     devices: dict[str, list[str]] = {}
     for device in ctx.view.addressed(ctx.target):
-        if device.status and (effect := _if_outdated(recipe, device.status.supports)):
+        if device.status and (effect := _if_unready(release, device.status)):
             devices.setdefault(effect, []).append(device.name)
     for effect, names in devices.items():
         more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
         named = ", ".join(sorted(names)[:_MAX_NAMED])
-        ctx.note(f"{named}{more} will {effect}: upgrade modeldrop there")
+        ctx.note(f"{named}{more} will {effect}")
 
 
-def _if_outdated(recipe: Mapping[str, Any], supports: Collection[str]) -> str | None:
-    if missing := lacking(recipe, supports):
-        return f"refuse this release as unsupported, since it requires {', '.join(missing)}"
+def _if_unready(release: Release, status: Status) -> str | None:
+    """What a device will do with a release that it is not ready for, and the remedy."""
+    recipe, supports, encryption = release.recipe, status.supports, release.encryption
+    missing = lacking(recipe, supports)
+    missing += [ENCRYPTION] if encryption and ENCRYPTION not in supports else []
+    if missing:
+        required = ", ".join(missing)
+        return f"refuse this release as unsupported, since it requires {required}: {_UPGRADE}"
+    if encryption and encryption.key_id not in status.secrets:
+        return (
+            f"wait for model key {encryption.key_id}, and report secret_missing: "
+            "install it there (`run --secret`)"
+        )
     # Requiring windows would stop a release that 0.1.0 serves rightly on short sounds.
     if "sound" in recipe and "sound.hop_s" not in supports:
-        return "read only WAV files, and only the first window of a longer sound"
+        return f"read only WAV files, and only the first window of a longer sound: {_UPGRADE}"
     return None
 
 

@@ -66,7 +66,9 @@ class ChunkSet:
         return data
 
 
-def cut(source: Path | bytes, max_bytes: int = MAX_BLOB_BYTES, seed: int = _SEED) -> Iterator[bytes]:
+def cut(
+    source: Path | bytes, max_bytes: int = MAX_BLOB_BYTES, seed: int = _SEED
+) -> Iterator[bytes]:
     """A file's pieces. Another `seed`, of 64 bits, cuts at other places."""
     mix = np.uint64(seed | 1)
     with _open(source) as file:
