@@ -130,7 +130,7 @@ def test_encrypted_model_is_updated_promoted_rolled_back_and_pruned(fleet, tmp_p
 
     # None of these is given a model key.
     assert [(one.cleared, one.skipped) for one in fleet.client.prune()] == [(0, None)]
-    fleet.client.promote("m", key=fleet.key, canary="devices/pi", to="all")
+    fleet.client.promote("m", key=fleet.key, from_="devices/pi", to="all")
     assert scale_on(late) == 3
     fleet.client.rollback("m", key=fleet.key, to="all")
     assert (scale_on(pi), scale_on(late)) == (2, 2)

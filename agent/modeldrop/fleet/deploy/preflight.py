@@ -67,7 +67,9 @@ async def checked_release(
 
 async def check_plain_is_meant(ctx: DeployContext) -> None:
     """One forgotten --encrypt would publish the weights, which cannot be undone."""
-    released = [claim.deployment for claim in ctx.claims().values() if claim.deployment.release]
+    # Whoever signed it: a colleague's encrypted release counts too.
+    deployments = (seen.deployment for seen in ctx.view.unverified())
+    released = [each for each in deployments if each.model == ctx.model and each.release]
     last = max(released, key=lambda deployment: deployment.sequence, default=None)
     if not (last and last.release) or last.mirror:
         return
