@@ -1,4 +1,7 @@
+import re
 import subprocess
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -56,6 +59,24 @@ def background(fleet, tmp_path):
         process.kill()
         process.wait()
         assert "Traceback" not in process.err(), process.err()
+
+
+@pytest.fixture
+def dashboard(background):
+    """The running command. `get(path)` is the status and the body of its answer."""
+    process = background("dashboard", "--port", 0, "--allow-host", "fleet.test")
+    process.url = until(lambda: re.search(r"http://\S+", process.out()), what=process.err)[0]
+
+    def get(path="", **options):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(urllib.request.Request(process.url + path, **options)) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    process.get = get
+    return process
 
 
 @pytest.fixture

@@ -11,7 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modeldrop import Client, ModeldropError, Rejected
+from modeldrop.config.keys import generate_key, load_private_key
+from modeldrop.protocol.signing import peek, sign
 from modeldrop.protocol.topics import PROBE_PAYLOAD
+from rigs import released
 from rigs.fleet import COMMAND, clean_environment
 from rigs.link import PoorLink
 from rigs.operating import retained
@@ -36,6 +39,43 @@ def test_status_shows_what_a_real_device_serves_and_how_fast(fleet, affine):
     shown = [under(name) for name in ("device", "state", "version", "wanted", "runtime", "update")]
     assert shown == ["pi", "online", "v1", "", "litert", "active"]
     assert 0 < float(under("p50 ms")) <= float(under("p99 ms")) and under("seen").isdigit()
+    assert (under("condition"), under("jobs"), under("errors")) == ("well", "1", "0")
+
+
+def test_check_fails_on_devices_that_fail_jobs_or_trust_another_key(fleet, affine):
+    assert "no device to check" in fleet.cli("status", "--check", expect=1).stderr
+    config = "health_interval_s = 0.5"
+    new, old = fleet.daemon("new", config), released.daemon(fleet, "old", config)
+    fleet.push(affine(2), version="v1")
+    fleet.cli("status", "--check")
+
+    def reasons():
+        return {name: d.assess().reason for name, d in fleet.client.status().items()}
+
+    for pi in (new, old):
+        for _ in range(4):
+            pi.ask("m", {"inputs": []})
+        pi.until(lambda pi=pi: pi.health()["models"]["m"]["errors"] == 4)
+    error = new.health()["models"]["m"]["last_error"]
+    failed = fleet.cli("status", "--check", expect=1)
+    assert f"new: bad_input: m failed 4 of its last 4 jobs: {error['detail']}" in failed.stdout
+    assert "old: jobs_failing" in failed.stdout and "2 of 2 device(s)" in failed.stderr
+    for pi in (new, old):
+        for _ in range(20):
+            pi.ask("m")
+    until(lambda: not any(reasons().values()))
+
+    other = generate_key(fleet.folder / "other.key")
+    forged = peek(retained(fleet, "all/desired/m")["all/desired/m"])
+    forged = sign(
+        forged.model_copy(update={"model": "n"}), load_private_key(fleet.folder / "other.key", str)
+    )
+    fleet.wire.publish("modeldrop/all/desired/n", forged, retain=True)
+    for reason in reasons().values():
+        assert reason.code == "untrusted_key" and other in reason.detail
+    fleet.wire.publish("modeldrop/all/desired/n", b"", retain=True)
+    fleet.wire.publish("modeldrop/all/desired/m", b"", retain=True)
+    assert [reason.code for reason in reasons().values()] == ["broker_behind"] * 2
 
 
 def test_filters_and_drift(fleet, simulate, affine):
@@ -57,6 +97,8 @@ def test_filters_and_drift(fleet, simulate, affine):
     _, row, summary = fleet.cli("status", "--drift").stdout.splitlines()
     assert row.split()[:2] == ["away", "offline"] and " v1 " in row and " v2 " in row
     assert summary == "3 device(s): 1 offline, 2 online; 1 not as wanted; the filters leave 1"
+    assert "not as wanted: away" in fleet.cli("status", "--check", expect=1).stderr
+    assert sorted(listed("--check", "--condition", "well")) == ["cam-1", "cam-2"]
 
 
 def test_hostile_or_malformed_reports_stay_text_and_spoil_only_their_row(fleet):

@@ -10,14 +10,17 @@ from typing import Annotated
 
 from rich.live import Live
 from rich.text import Text
-from typer import Option
+from typer import Exit, Option
 
 from modeldrop.cli import fleet_table
+from modeldrop.cli.fleet_table import Extras
 from modeldrop.cli.options import Broker, Group, Json, grouped
 from modeldrop.cli.terminal import emit_json, out, warn
 from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
-from modeldrop.protocol.errors import Code, Unavailable
+from modeldrop.protocol.condition import Condition
+from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.protocol.text import some_names
 
 
 class State(StrEnum):
@@ -39,6 +42,9 @@ class Filters(Group):
         list[str] | None, Option(metavar="V", help="Only where this version serves.")
     ] = None
     state: Annotated[list[State] | None, Option(help="Only devices in this state.")] = None
+    condition: Annotated[list[Condition] | None, Option(help="Only devices in this condition.")] = (
+        None
+    )
     drift: Annotated[
         bool, Option("--drift", help="Only where what serves is not what is wanted.")
     ] = False
@@ -61,6 +67,7 @@ class Filters(Group):
             (not self.device or any(fnmatchcase(device.name, one) for one in self.device))
             and (not self.group or any(group in groups for group in self.group))
             and (not self.state or device.state in self.state)
+            and (not self.condition or device.assess().condition in self.condition)
         )
 
     def _takes(self, device: Device, model: str) -> bool:
@@ -78,24 +85,50 @@ def status(
     *,
     filters: Filters,
     tuning: Annotated[bool, Option("--tuning", help="Show every plan that was timed.")] = False,
+    details: Annotated[
+        bool, Option("--details", help="Show keys, settings, sources, spool, classes and scores.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Exit 1 if a device is in trouble or not as wanted.")
+    ] = False,
     watch: Annotated[bool, Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
     broker: Broker,
     json: Json = False,
 ) -> None:
     """Show the devices, what they serve and how they fare."""
+    if check and watch:
+        raise Rejected(Code.BAD_INPUT, "--check gives one answer, so it cannot go with --watch")
+    extras = Extras(tuning, details)
     with broker.client() as client, contextlib.closing(client.watch()) as snapshots:
         if watch:
             with until_stopped():
                 if out.is_terminal and not json:
-                    _fill_screen(snapshots, filters, tuning)
+                    _fill_screen(snapshots, filters, extras)
                 else:
-                    _print_changes(snapshots, filters, tuning, json)
+                    _print_changes(snapshots, filters, extras, json)
             return
         fleet = next(snapshots)
     if not (json and fleet.problem):
-        _print(fleet, filters, tuning, json)
+        _print(fleet, filters, extras, json)
     if fleet.problem:
         raise Unavailable(Code.INCOMPLETE_LISTING, fleet.problem)
+    if check and (why := _check(list(filters.apply(fleet.devices.values())))):
+        warn(f"check failed: {why}")
+        raise Exit(1)
+
+
+def _check(devices: list[Device]) -> str | None:
+    """Why the check fails, if it does. A wrong prefix or filter must not pass it."""
+    failing = []
+    for device in devices:
+        assessment = device.assess()
+        behind = any(f.code in ("trust_behind", "settings_behind") for f in assessment.findings)
+        if assessment.condition is Condition.TROUBLE or device.drift or behind:
+            failing.append(device.name)
+    if not failing:
+        return None if devices else "there is no device to check"
+    names = some_names(failing)
+    return f"{len(failing)} of {len(devices)} device(s) are in trouble or not as wanted: {names}"
 
 
 @contextlib.contextmanager
@@ -106,35 +139,36 @@ def until_stopped() -> Iterator[None]:
         yield
 
 
-def _print(fleet: Snapshot, filters: Filters, tuning: bool, json: bool) -> None:
+def _print(fleet: Snapshot, filters: Filters, extras: Extras, json: bool) -> None:
     devices = list(filters.apply(fleet.devices.values()))
     if json:
         emit_json([device.to_json() for device in devices])
     else:
-        lines = [*fleet_table.lines(devices, tuning), *fleet_table.summary(fleet, len(devices))]
+        lines = [*fleet_table.lines(devices, extras), *fleet_table.summary(fleet, len(devices))]
         print("\n".join(lines), flush=True)
 
 
 def _print_changes(
-    snapshots: Iterable[Snapshot], filters: Filters, tuning: bool, json: bool
+    snapshots: Iterable[Snapshot], filters: Filters, extras: Extras, json: bool
 ) -> None:
     printed, problem = None, None
     for fleet in snapshots:
         if fleet.problem and fleet.problem != problem:
             warn(f"warning: {fleet.problem}")
         problem = fleet.problem
-        now = [(device, device.state) for device in filters.apply(fleet.devices.values())]
+        devices = filters.apply(fleet.devices.values())
+        now = [(device, device.state) for device in devices], fleet.rollouts
         if now != printed:
             printed = now
-            _print(fleet, filters, tuning, json)
+            _print(fleet, filters, extras, json)
 
 
-def _fill_screen(snapshots: Iterable[Snapshot], filters: Filters, tuning: bool) -> None:
+def _fill_screen(snapshots: Iterable[Snapshot], filters: Filters, extras: Extras) -> None:
     with Live(console=out, screen=True, auto_refresh=False) as live:
         for fleet in snapshots:
             devices = list(filters.apply(fleet.devices.values()))
             lines = [*filter(None, [fleet.problem]), *fleet_table.summary(fleet, len(devices)), ""]
-            lines += fleet_table.lines(devices, tuning)
+            lines += fleet_table.lines(devices, extras)
             if len(lines) > (room := max(2, out.height)):
                 rest = f"{len(lines) - room + 1} more lines do not fit: use a filter"
                 lines[room - 1 :] = [rest]

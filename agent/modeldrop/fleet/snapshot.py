@@ -1,31 +1,28 @@
-"""What the broker's deployments ask of a fleet, for display. Nothing here is obeyed or signed."""
+"""What the broker's documents ask of a fleet, for display. Nothing here is obeyed or signed."""
 
-from collections import Counter
+import contextlib
+import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
-from modeldrop.fleet.broker.device import Device, Wanted
+from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.broker.view import UnverifiedDeployment, View
-from modeldrop.fleet.deploy.confirm import DeviceState
-from modeldrop.fleet.rollout.steps import Steps, rollout_sequence
-from modeldrop.fleet.rollout.waves import wave_result, winning_claim
-from modeldrop.protocol.deployment import SERVE, Deployment
+from modeldrop.fleet.rollout.overview import Rollout, is_whole, rollouts
+from modeldrop.fleet.rollout.waves import winning_claim
+from modeldrop.protocol.condition import OnBroker, Published, Wanted
+from modeldrop.protocol.deployment import SERVE
+from modeldrop.protocol.errors import Rejected
+from modeldrop.protocol.management import Settings
+from modeldrop.protocol.schema import digest_of
+from modeldrop.protocol.signing import Envelope, peek_document
+from modeldrop.protocol.trust import FleetKeys
 
+_KEY_ID = re.compile("[0-9a-f]{16}")
 
-@dataclass(frozen=True)
-class Rollout:
-    """One that is `unfinished` (running, or interrupted) or `halted`."""
-
-    model: str
-    target: str
-    version: str | None
-    sequence: int
-    state: str
-    waves: tuple[str, ...]
-    wave: int
-    devices: dict[str, int]
-    """How many of the target's devices are in each state."""
-    reason: str | None = None
+Desired = Mapping[str, Mapping[str, UnverifiedDeployment]]
+"""By model, and then by target."""
 
 
 @dataclass(frozen=True)
@@ -34,87 +31,102 @@ class Snapshot:
 
     devices: dict[str, Device] = field(default_factory=dict)
     rollouts: tuple[Rollout, ...] = ()
+    """Those that are unfinished or halted."""
     problem: str | None = None
     """Why this may be out of date or incomplete, if it may."""
+    finished_rollouts: tuple[Rollout, ...] = ()
+    """Each stays until its target gets another deployment."""
+    broker: str = ""
+    prefix: str = ""
+    trust: int = 0
+    """The broker's newest version of the fleet's keys, or 0."""
+    is_connected: bool = True
 
 
 def snapshot(view: View) -> Snapshot:
     """It shares nothing that changes with the view, so another thread may read it."""
     desired = {model: unverified_by_target(view, model) for model in sorted(view.desired)}
+    whole, lost = _on_broker(view), _lost(view)
     devices = {
         name: replace(
             device,
             models=dict(device.models),
             unreadable=dict(device.unreadable),
-            wanted=dict(_wanted(device, desired)),
+            wanted=dict(_wanted(view, device, desired)),
+            on_broker=_share_of(device, whole, lost.get(name, {})),
         )
         for name, device in sorted(view.devices.items())
     }
-    running = tuple(one for newest in desired.values() for one in rollouts(view, newest))
-    return Snapshot(devices, running, view.problem)
+    every = [one for newest in desired.values() for one in rollouts(view, newest, devices)]
+    return Snapshot(
+        devices,
+        tuple(one for one in every if one.state != "finished"),
+        view.problem,
+        tuple(one for one in every if one.state == "finished"),
+        str(view.connection.session.identity.endpoint),
+        view.connection.config.prefix,
+        whole.trust.position,
+        view.is_current(),
+    )
 
 
 def unverified_by_target(view: View, model: str) -> dict[str, UnverifiedDeployment]:
     return {seen.deployment.target: seen for seen in view.unverified(model)}
 
 
-def rollouts(view: View, newest: Mapping[str, UnverifiedDeployment]) -> Iterator[Rollout]:
-    for target, steps in Steps.by_target(newest).items():
-        every = steps.forward | steps.back
-        if not every:
-            continue
-        last = max(every.values(), key=lambda step: step.rollout.wave if step.rollout else 0)
-        assert last.rollout
-        halt = steps.halt()
-        states = Counter(
-            _in_a_wave(device, every[device.name])
-            if device.name in every
-            else _in_no_wave(device, newest, bool(halt))
-            for device in view.addressed(target)
-        )
-        yield Rollout(
-            last.model,
-            target,
-            halt.version if halt else last.version,
-            rollout_sequence(last),
-            "halted" if halt else "unfinished",
-            last.rollout.waves,
-            last.rollout.wave,
-            {str(state): count for state, count in sorted(states.items())},
-            halt.reason if halt else None,
-        )
-
-
-def _in_no_wave(device: Device, newest: Mapping[str, UnverifiedDeployment], halted: bool) -> str:
-    if (seen := winning_claim(device, newest)) and seen.deployment.pin:
-        return DeviceState.PINNED
-    return (
-        DeviceState.UNTOUCHED
-        if halted
-        else DeviceState.QUEUED
-        if device.state == "online"
-        else DeviceState.OFFLINE
-    )
-
-
-def _in_a_wave(device: Device, step: Deployment) -> str:
-    assert step.rollout
-    if not step.rollout.halt:
-        return wave_result(device, step, None).state
-    report = device.models.get(step.model)
-    serves = report.serving.release if report and report.serving else None
-    if serves == step.release:
-        return DeviceState.ROLLED_BACK
-    return DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
-
-
-def _wanted(
-    device: Device, desired: Mapping[str, Mapping[str, UnverifiedDeployment]]
-) -> Iterator[tuple[str, Wanted]]:
+def _wanted(view: View, device: Device, desired: Desired) -> Iterator[tuple[str, Wanted]]:
     if device.status is None:
         return  # its groups are not known
     for model, newest in desired.items():
         if seen := winning_claim(device, newest):
             d = seen.deployment
             version, release = (d.version, d.release) if d.action == SERVE else (None, None)
-            yield model, Wanted(version, release, d.target, d.sequence, d.pin)
+            keys = _named_keys(view.desired[model][d.target])
+            # A rollout's deployments all bear the time at which it began.
+            issued = None if d.rollout else _unix_time(d.issued_at)
+            yield model, Wanted(version, release, d.target, d.sequence, d.pin, keys, issued)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_keys(envelope: bytes) -> tuple[str, ...]:
+    """Empty if a signer names its key in its own way, since that may be any key."""
+    names = tuple(signature.keyid for signature in Envelope.decode(envelope).signatures)
+    return names if all(map(_KEY_ID.fullmatch, names)) else ()
+
+
+def _on_broker(view: View) -> OnBroker:
+    """The fleet's keys, and the settings of every target."""
+    trust, revoked, settings = Published(), set[str](), {}
+    for version, envelope in sorted(view.trust.items()):
+        with contextlib.suppress(Rejected):
+            if (keys := peek_document(FleetKeys, envelope)).version == version:
+                digest = digest_of(Envelope.decode(envelope).payload)
+                trust = Published(version, _unix_time(keys.issued_at), digest)
+                revoked.update(keys.revoked)
+    for target, envelope in view.settings.items():
+        with contextlib.suppress(Rejected):
+            if (document := peek_document(Settings, envelope)).target == target:
+                settings[target] = Published(document.sequence, _unix_time(document.issued_at))
+    return OnBroker({}, trust, frozenset(revoked), settings, complete=is_whole(view))
+
+
+def _lost(view: View) -> dict[str, dict[str, str]]:
+    """What the broker has lost, by device and then by model."""
+    lost: dict[str, dict[str, str]] = {}
+    for difference in () if view.problem else view.differences({}):
+        for name in difference.devices:
+            lost.setdefault(name, {})[difference.model] = str(replace(difference, devices=(name,)))
+    return lost
+
+
+def _share_of(device: Device, whole: OnBroker, lost: Mapping[str, str]) -> OnBroker | None:
+    if device.status is None:
+        return None  # its groups are not known
+    settings = {t: whole.settings[t] for t in device.targets if t in whole.settings}
+    return OnBroker(lost, whole.trust, whole.revoked, settings, whole.complete)
+
+
+def _unix_time(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).timestamp()
+    return None

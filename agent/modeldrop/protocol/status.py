@@ -10,6 +10,8 @@ from modeldrop.protocol.schema import Digest, Name, Schema
 HEALTH_EXPIRY_S = 365 * 86400
 """On MQTT 5 the broker counts this down, which tells a health message's age without a clock."""
 
+RECENT_JOBS = 20
+
 Number = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -107,6 +109,10 @@ class ModelHealth(Schema):
     """Of `jobs` and `errors`, those since the serving release took over."""
     on_probation: bool = False
     histogram: Histogram | None = None
+    recent_errors: int | None = None
+    """Of the serving release's last 20 jobs."""
+    last_error: Problem | None = None
+    """Of the serving release."""
 
 
 class SpoolHealth(Schema):
@@ -136,6 +142,17 @@ class SourceHealth(Schema):
     """How often the sound was interrupted, and how much of it no model heard."""
 
 
+class Refusal(Schema):
+    """A deployment that is on the broker, and that the device does not accept."""
+
+    model: str
+    target: str
+    sequence: int
+    """As the deployment says, which is not verified."""
+    code: str
+    detail: str
+
+
 class Health(Schema):
     """On `devices/D/health`. A reading that the board does not offer is left out."""
 
@@ -154,9 +171,13 @@ class Health(Schema):
     models: dict[str, ModelHealth] = {}
     spool: SpoolHealth | None = None
     sources: dict[str, SourceHealth] | None = None
+    refusals: tuple[Refusal, ...] = ()
+    warnings: tuple[Problem, ...] = ()
+    """What may be a mistake, and stops nothing."""
 
     def encode(self) -> bytes:
         missing = {name for name, value in self if value is None and name != "time"}
+        missing |= {name for name in ("refusals", "warnings") if not getattr(self, name)}
         return self.model_dump_json(exclude=missing).encode()
 
 

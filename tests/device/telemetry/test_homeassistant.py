@@ -36,8 +36,9 @@ def test_entities_follow_the_device_its_models_and_its_streams(fleet, tmp_path):
         fleet.wire.subscribe(topic)
     fleet.daemon("quiet")
     config = "home_assistant = true\nhealth_interval_s = 0.5"
-    pi = fleet.daemon("pi.1", config, "--stream", "cameras/+=m")
-    until(lambda: entities(fleet) == {"Online": "online"}, what=lambda: entities(fleet))
+    pi = fleet.daemon("pi.1", config, "--stream", "cameras/+=m", "--stream", "hall=m")
+    bare = {"Online": "online", "Condition": "well"}
+    until(lambda: entities(fleet) == bare, what=lambda: entities(fleet))
 
     (tmp_path / "labels.txt").write_text("cat\n{{ 6 * 7 }}\n")
     scores = {"scores": np.array([[0.25, 0.75]])}
@@ -51,14 +52,20 @@ def test_entities_follow_the_device_its_models_and_its_streams(fleet, tmp_path):
     until(lambda: entities(fleet)["m latency p99"] != "None")
     assert float(entities(fleet)["m latency p99"]) > 0
     configs = {m.topic: json.loads(m.payload) for m in fleet.wire.on("homeassistant/#")}
-    assert len({config["unique_id"] for config in configs.values()}) == len(configs) == 6
+    assert len({config["unique_id"] for config in configs.values()}) == len(configs) == 8
     assert {config["device"]["name"] for config in configs.values()} == {"pi.1"}
+
+    for _ in range(3):
+        pi.ask("m", b"no picture")
+    until(lambda: entities(fleet)["Condition"] == "trouble")
+    state = fleet.wire.on("+/devices/+/homeassistant/condition")[-1]
+    assert json.loads(state.payload)["code"] == "bad_input"
 
     pi.kill()
     until(lambda: set(entities(fleet).values()) == {"offline", "unavailable"})
     pi.start()
     fleet.client.remove("m", key=fleet.key, to="devices/pi.1")
-    until(lambda: "m version" not in entities(fleet))
+    until(lambda: entities(fleet) == bare, what=lambda: entities(fleet))
     assert pi.stop() == 0
     until(lambda: entities(fleet)["Online"] == "offline")
     with Client(fleet.broker.url, home_assistant=True) as client:

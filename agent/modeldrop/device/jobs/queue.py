@@ -12,7 +12,8 @@ from modeldrop.pool.cores import Share
 from modeldrop.pool.pool import Pool
 from modeldrop.pool.process import Outcome, Reply, Worker
 from modeldrop.protocol.errors import Code, ModeldropError
-from modeldrop.protocol.status import ModelHealth
+from modeldrop.protocol.status import RECENT_JOBS, ModelHealth, Problem
+from modeldrop.protocol.text import printable
 from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.worker.ipc import Failure, Kind
 
@@ -20,6 +21,7 @@ FAULTS = frozenset({Code.WORKER_CRASHED, Code.TIMEOUT, Code.INFERENCE_FAILED})
 """The errors that may be a release's fault."""
 _MAX_SOURCES = 256
 _MAX_DEPTH = 16
+_MAX_ERROR_CHARS = 300
 _PIPELINE_S = 0.002
 """About this much work waits at a worker; a slow model still gets two jobs."""
 _MAX_PIPELINED_BYTES = 1 << 20
@@ -48,6 +50,9 @@ class JobQueue:
         self.last_answer = 0.0
         self._release: str | None = None
         self._jobs_before = self._errors_before = 0
+        self._failed_jobs: deque[int] = deque(maxlen=RECENT_JOBS)
+        """The number of each job that the release failed, so that a good job costs nothing."""
+        self._last_error: Failure | None = None
         self._activity, self._limits = host.activity, host.config.limits
         self.timeout_s = host.config.for_model(model).job_timeout_s or self._limits.job_timeout_s
         self._queue: deque[Job] = deque()
@@ -108,6 +113,8 @@ class JobQueue:
         if pool and pool.release != self._release:
             self._release = pool.release
             self._jobs_before, self._errors_before = self.jobs, self._errors
+            self._failed_jobs.clear()
+            self._last_error = None
         self.pump()
         return old
 
@@ -159,6 +166,8 @@ class JobQueue:
     def fail(self, job: Job, failure: Failure) -> None:
         self.jobs += 1
         self._errors += 1
+        self._failed_jobs.append(self.jobs)
+        self._last_error = failure
         self._faults += failure.code in FAULTS or failure.code == Code.MODEL_UNAVAILABLE
         self._release_memory(job)
         job.fail(*failure)
@@ -172,6 +181,8 @@ class JobQueue:
             faults=self._faults,
             release_jobs=self.jobs - self._jobs_before,
             release_errors=self._errors - self._errors_before,
+            recent_errors=sum(number > self.jobs - RECENT_JOBS for number in self._failed_jobs),
+            last_error=_as_problem(*self._last_error[:2]) if self._last_error else None,
             skipped=self._skipped,
             queue=len(self._queue) + len(self._frames),
             restarts=self.restarts,
@@ -271,3 +282,8 @@ class JobQueue:
             self.requeue(job)
         else:
             self.fail(job, failure)
+
+
+def _as_problem(code: str, message: str) -> Problem:
+    # The message may quote a sender's text, and JSON cannot carry half of a surrogate pair.
+    return Problem(code=code, detail=printable(message[:_MAX_ERROR_CHARS]))

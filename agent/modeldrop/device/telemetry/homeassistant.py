@@ -7,7 +7,7 @@ listens, and the will of the status topic may be on another broker.
 import asyncio
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modeldrop.config.settings import Config, Stream
@@ -15,6 +15,7 @@ from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_source import client_id
 from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.pool.process import Reply
+from modeldrop.protocol.condition import Assessment, Condition, Evidence, assess
 from modeldrop.protocol.homeassistant import AVAILABILITY, DiscoveryTopics, slug
 from modeldrop.protocol.status import Health, ModelHealth, Status
 from modeldrop.protocol.topics import Topics, is_publishable, wildcard_levels
@@ -36,7 +37,7 @@ class _Sensor(NamedTuple):
     entity: str
     name: str
     state: dict[str, Any]
-    options: Mapping[str, str]
+    options: Mapping[str, Any]
 
 
 class HomeAssistant:
@@ -64,6 +65,7 @@ class HomeAssistant:
         self._announced: set[str] = set()
         self._health: dict[str, ModelHealth] = {}
         self._health_due = 0.0
+        self._assessment: Assessment | None = None
         self._latest: dict[tuple[str, str], ResultInfo] = {}
 
     async def run(self) -> None:
@@ -84,6 +86,7 @@ class HomeAssistant:
         if time.monotonic() >= self._health_due:
             self._health_due = time.monotonic() + self._config.health_interval_s
             self._health.clear()
+            self._assessment = None
             # The will of our last connection can be published after our new `online`.
             self._published.pop(self._availability, None)
 
@@ -97,16 +100,40 @@ class HomeAssistant:
         if message.payload:
             self._announced.add(message.topic.split("/")[-2])
 
-    def _sensors(self) -> Iterator[_Sensor]:
-        for model, now in self._snapshots().items():
+    def _condition(self, snapshots: Mapping[str, ModelSnapshot]) -> _Sensor:
+        models = {model: now.status for model, now in snapshots.items()}
+        latest = assess(Evidence("online", *self._reports(), models))
+        # A reason may hold counts, which are renewed with health and not with each job.
+        if not self._assessment or _codes(latest) != _codes(self._assessment):
+            self._assessment = latest
+        reason = self._assessment.reason
+        state = {
+            "value": self._assessment.condition,
+            "code": reason and reason.code,
+            "reason": reason and reason.detail[:_MAX_STATE_CHARS],
+        }
+        options = {
+            "device_class": "enum",
+            "options": [condition for condition in Condition if condition is not Condition.AWAY],
+            "json_attributes_topic": self._topics.state("condition"),
+        }
+        return _Sensor("condition", "Condition", state, options)
+
+    def _sensors(
+        self, snapshots: Mapping[str, ModelSnapshot], streams: Sequence[Stream]
+    ) -> Iterator[_Sensor]:
+        yield self._condition(snapshots)
+        for model, now in snapshots.items():
             if now.installed:
-                health, name = self._health.setdefault(model, now.health), slug(model)
+                if model not in self._health or self._health[model].release != now.health.release:
+                    self._health[model] = now.health
+                health, name = self._health[model], slug(model)
                 version = {"value": now.installed.version}
                 yield _Sensor(f"{name}-version", f"{model} version", version, _DIAGNOSTIC)
                 for rank, ms in (("p50", health.p50_ms), ("p99", health.p99_ms)):
                     title = f"{model} latency {rank}"
                     yield _Sensor(f"{name}-{rank}", title, {"value": ms}, _MILLISECONDS)
-        for stream in self._config.streams:
+        for stream in streams:
             wanted = stream.topic or stream.name or ""
             heard = [
                 source
@@ -120,14 +147,18 @@ class HomeAssistant:
                 yield _Sensor(entity, f"{stream.model} {source[:100]}", state, options)
 
     def _publish(self) -> None:
-        sensors = {sensor.entity: sensor for sensor in self._sensors()}
+        snapshots = self._snapshots()
+        installed = {model for model, now in snapshots.items() if now.installed}
+        self._latest = {key: result for key, result in self._latest.items() if key[0] in installed}
+        streams = [stream for stream in self._config.streams if stream.model in installed]
+        sensors = {sensor.entity: sensor for sensor in self._sensors(snapshots, streams)}
         # A camera that has sent nothing since our restart keeps its entity.
-        streams = tuple(map(_stream_id, self._config.streams))
-        for entity in self._announced - sensors.keys():
-            if not entity.startswith(streams):
-                self._retain(self._topics.config("sensor", entity), b"")
-                self._retain(self._topics.state(entity), b"")
-        self._announced = set(sensors)
+        prefixes = tuple(map(_stream_id, streams))
+        kept = {entity for entity in self._announced if entity.startswith(prefixes)} | set(sensors)
+        for entity in self._announced - kept:
+            self._retain(self._topics.config("sensor", entity), b"")
+            self._retain(self._topics.state(entity), b"")
+        self._announced = kept
         for entity, name, state, options in sensors.values():
             shared = {
                 "state_topic": self._topics.state(entity),
@@ -146,7 +177,7 @@ class HomeAssistant:
         self._announce("binary_sensor", AVAILABILITY, online | _DIAGNOSTIC)
         self._retain(self._availability, b"online")
 
-    def _announce(self, component: str, entity: str, options: Mapping[str, str]) -> None:
+    def _announce(self, component: str, entity: str, options: Mapping[str, Any]) -> None:
         node = self._topics.node
         device = {
             "identifiers": [node],
@@ -162,6 +193,10 @@ class HomeAssistant:
         if self._published.get(topic) != payload:
             self._published[topic] = payload
             self._session.publish(topic, payload, qos=0, retain=True)
+
+
+def _codes(assessment: Assessment) -> list[str]:
+    return [finding.code for finding in assessment.findings]
 
 
 def _stream_id(stream: Stream) -> str:

@@ -4,21 +4,19 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from modeldrop.protocol.status import Health, ModelStatus, Status
+from modeldrop.protocol.condition import (
+    Assessment,
+    Evidence,
+    OnBroker,
+    Wanted,
+    assess,
+    is_removed,
+    serving_health,
+)
+from modeldrop.protocol.status import Health, ModelHealth, ModelStatus, Status
 from modeldrop.protocol.topics import targets_of
 
 _MISSED_HEALTH_MESSAGES = 3
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What the deployments on the broker ask of a device. A removal has no version."""
-
-    version: str | None
-    release: str | None
-    target: str
-    sequence: int
-    pin: bool
 
 
 @dataclass
@@ -34,6 +32,7 @@ class Device:
     unreadable: dict[str, str] = field(default_factory=dict)
     """What is wrong with each of its messages that could not be read, by topic."""
     wanted: dict[str, Wanted] = field(default_factory=dict)
+    on_broker: OnBroker | None = field(default=None, repr=False)
 
     @property
     def state(self) -> str:
@@ -58,10 +57,33 @@ class Device:
             name for name, desired in self.wanted.items() if served.get(name) != desired.release
         ]
 
+    @property
+    def present_models(self) -> list[str]:
+        """The models that it has or should have, which leaves out those that were removed."""
+        kept = (name for name, report in self.models.items() if not is_removed(report))
+        return sorted({*kept, *self.drift})
+
+    @property
+    def fresh_health(self) -> Health | None:
+        return self.health if self.state == "online" else None
+
+    def load(self, model: str) -> ModelHealth | None:
+        """How the release that serves is doing at present, if the device has said so."""
+        return serving_health(self.fresh_health, model, self.models.get(model) or ModelStatus())
+
+    def assess(self) -> Assessment:
+        """Its `condition`, the `reason` for that, and all `findings`."""
+        reports = (self.status, self.health, self.models, self.last_seen, self.unreadable)
+        return assess(Evidence(self.state, *reports, self.wanted, self.on_broker))
+
     def to_json(self) -> dict[str, Any]:
+        assessment = self.assess()
         return {
             "device": self.name,
             "state": self.state,
+            "condition": assessment.condition,
+            "reason": asdict(assessment.reason) if assessment.reason else None,
+            "findings": [asdict(finding) for finding in assessment.findings],
             "last_seen": self.last_seen,
             "status": self.status.model_dump(mode="json") if self.status else None,
             "health": self.health.model_dump(mode="json") if self.health else None,

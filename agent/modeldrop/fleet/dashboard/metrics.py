@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.snapshot import Snapshot
+from modeldrop.protocol.condition import Assessment, Condition
 from modeldrop.protocol.text import printable
 from modeldrop.protocol.topics import is_name
 
@@ -22,6 +23,12 @@ _SOURCE = ("device", "source")
 _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "view_current": ((), "1 while the dashboard is connected and its listing is whole."),
     "devices": (("state",), "Devices in each state."),
+    "devices_in_condition": (("condition",), "Devices in each condition."),
+    "trust_version": ((), "The broker's newest version of the fleet's keys."),
+    "device_condition": ((*_DEVICE, "condition", "code"), "Its condition, and the reason's code."),
+    "device_info": ((*_DEVICE, "agent"), "The version of modeldrop that it runs."),
+    "device_trust_version": (_DEVICE, "Its version of the fleet's keys, if it has admin keys."),
+    "device_settings_sequence": ((*_DEVICE, "target"), "The settings that are in effect."),
     "device_online": (_DEVICE, "1 while the device is connected and its health is fresh."),
     "device_ready": (_DEVICE, "1 while jobs reach the device."),
     "device_last_seen_timestamp_seconds": (_DEVICE, "When its last health message was sent."),
@@ -56,6 +63,7 @@ _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "source_result_age_seconds": (_SOURCE, "From the arrival of a frame to its result."),
     "source_restarts_total": (_SOURCE, "How often it failed."),
     "source_lost_sound_seconds_total": (_SOURCE, "Its sound that a model did not hear."),
+    "rollout_info": ((*_ROLLOUT, "state"), "It is running, interrupted, halted or finished."),
     "rollout_wave": (_ROLLOUT, "The wave that a rollout has reached."),
     "rollout_halted": (_ROLLOUT, "1 if the rollout has halted."),
     "rollout_devices": ((*_ROLLOUT, "state"), "The rollout's devices in each state."),
@@ -93,9 +101,16 @@ def _samples(fleet: Snapshot) -> Iterator[Sample]:
     yield "view_current", (), fleet.problem is None
     states = Counter(device.state for device in fleet.devices.values())
     yield from (("devices", [state], states[state]) for state in _STATES)
+    yield "trust_version", (), fleet.trust
+    conditions = Counter[Condition]()
     for device in fleet.devices.values():
-        yield from _standing(device)
+        assessment = device.assess()
+        conditions[assessment.condition] += 1
+        yield from _standing(device, assessment)
         yield from _readings(device)
+    yield from (("devices_in_condition", [each], conditions[each]) for each in Condition)
+    for r in (*fleet.rollouts, *fleet.finished_rollouts):
+        yield "rollout_info", [r.model, r.target, r.version or "", r.activity], 1
     for rollout in fleet.rollouts:
         which = [rollout.model, rollout.target, rollout.version or ""]
         yield "rollout_wave", which, rollout.wave
@@ -103,13 +118,21 @@ def _samples(fleet: Snapshot) -> Iterator[Sample]:
         yield from (("rollout_devices", [*which, s], n) for s, n in rollout.devices.items())
 
 
-def _standing(device: Device) -> Iterator[Sample]:
+def _standing(device: Device, assessment: Assessment) -> Iterator[Sample]:
     who, online, health, drift = (
         [device.name],
         device.state == "online",
         device.health,
         device.drift,
     )
+    code = assessment.reason.code if assessment.reason else ""
+    yield "device_condition", [*who, assessment.condition, code], 1
+    if status := device.status:
+        yield "device_info", [*who, status.agent], 1
+        if managed := status.managed:
+            yield "device_trust_version", who, managed.trust
+            for target in managed.settings.keys() & device.targets:
+                yield "device_settings_sequence", [*who, target], managed.settings[target]
     yield "device_online", who, online
     yield "device_ready", who, bool(online and health and health.ready)
     yield "device_last_seen_timestamp_seconds", who, device.last_seen
@@ -124,7 +147,7 @@ def _standing(device: Device) -> Iterator[Sample]:
 
 def _readings(device: Device) -> Iterator[Sample]:
     """Only while they are fresh: a dead board has no temperature."""
-    if device.state != "online" or not (health := device.health):
+    if not (health := device.fresh_health):
         return
     who = [device.name]
     yield "device_temperature_celsius", who, health.temperature_c
@@ -151,6 +174,8 @@ def _readings(device: Device) -> Iterator[Sample]:
         yield "model_skipped_frames_total", which, load.skipped
         yield "model_worker_restarts_total", which, load.restarts
         yield "model_queued_jobs", which, load.queue
+        if not device.load(name):
+            continue  # the rest is of the release that served before
         yield "model_latency_p50_seconds", which, load.p50_ms and load.p50_ms / 1000
         yield "model_latency_p99_seconds", which, load.p99_ms and load.p99_ms / 1000
         if recent := load.histogram:

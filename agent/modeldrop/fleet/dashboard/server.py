@@ -13,13 +13,17 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from modeldrop.fleet.dashboard import content, metrics
+from modeldrop.fleet.dashboard.history import History
 from modeldrop.fleet.snapshot import Snapshot
 from modeldrop.protocol.errors import Code, Rejected
 
 _FILES = {
     "/": ("index.html", "text/html; charset=utf-8"),
     "/dashboard.css": ("dashboard.css", "text/css; charset=utf-8"),
-    "/dashboard.js": ("dashboard.js", "text/javascript; charset=utf-8"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript; charset=utf-8")
+        for name in ("dashboard", "dom", "glance", "panel", "plot", "rows", "text")
+    },
 }
 _HEADERS = {
     # Trusted Types make the browser refuse any attempt to put text in as markup.
@@ -39,7 +43,7 @@ class Dashboard(ThreadingHTTPServer):
     """Give it snapshots with `show`. `names` are the host names that it may be asked for by."""
 
     def __init__(self, host: str, port: int, names: Collection[str] = ()) -> None:
-        self.fleet, self.latencies = Snapshot(), content.Latencies()
+        self.fleet, self.history = Snapshot(), History()
         self._names = {name.lower() for name in ("localhost", host, *names)}
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -58,7 +62,7 @@ class Dashboard(ThreadingHTTPServer):
         return ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
 
     def show(self, fleet: Snapshot) -> None:
-        self.latencies.add(fleet)
+        self.history.add(fleet)
         self.fleet = fleet
 
     def server_bind(self) -> None:
@@ -85,9 +89,10 @@ class Dashboard(ThreadingHTTPServer):
         if url.path == "/api/fleet":
             rows = query.get("rows", "")
             limit = int(rows) if rows.isdecimal() and len(rows) < 10 else _DEFAULT_ROWS
-            return _json(content.overview(fleet, query.get("search", ""), limit))
+            search, opened = query.get("search", ""), query.get("open", "")
+            return _json(content.overview(fleet, self.history, search, limit, opened))
         if url.path == "/api/device" and (device := fleet.devices.get(query.get("name", ""))):
-            return _json(content.details(device, self.latencies))
+            return _json(content.details(device, self.history))
         return _plain(HTTPStatus.NOT_FOUND, "there is no such page or device")
 
 
