@@ -146,13 +146,18 @@ def test_encrypted_model_is_updated_promoted_rolled_back_and_pruned(fleet, tmp_p
     late.configure('secret = ["credentials/root.secret"]')
     assert scale_on(late.start()) == 2
     late.stop()
+
+    # It answers as version 2 does, so it passes its shadow.
+    shadow = {"shadow": 1, "shadow_jobs": 2, "shadow_share": 1, "wait": None}
+    fleet.push(version(2), version="2b", encrypt=other, to="devices/pi", **shadow)
+    pi.until(lambda: pi.ask("m")["model_version"] == "2b")
     fleet.push(version(4), allow_unencrypted=True, to="devices/pi")
     assert scale_on(pi) == 4
 
 
 def test_first_release_refuses_it_and_is_named_beforehand(fleet, affine, tmp_path):
     old, notes = released.daemon(fleet), []
-    generate_model_key(key := tmp_path / "model.secret")
+    assert "Made model key" in fleet.cli("keygen", key := tmp_path / "key", "--secret").stdout
     fleet.push(affine(2), encrypt=key, wait=None, on_progress=notes.append)
     said = "old will refuse this release as unsupported, since it requires encryption"
     assert any(said in note.text for note in notes)

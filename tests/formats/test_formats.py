@@ -3,7 +3,8 @@
 Each numbered folder holds what a release of that format wrote, and is never changed: a device's
 state after two pushes, all that the broker then retained, the throwaway key that signed them, and
 the second model compiled for each runtime. A later folder holds only what changed: `2` has the
-same device's state in layout 2, with checksums, second copies and signatures.
+same device's state in layout 2, with checksums, second copies and signatures. `encrypted-1` is
+opened in tests/encryption.
 """
 
 import base64

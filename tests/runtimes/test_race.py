@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from modeldrop.config.model_keys import generate_model_key
 from modeldrop.runtimes import base
 from rigs import variants
 from rigs.worker import RunningWorker, arrays_of, load_of
@@ -121,10 +122,11 @@ def test_the_fastest_variant_wins_and_the_status_says_why(fleet, tmp_path):
 def test_a_plain_library_is_served_with_each_parameter_file(fleet, tmp_path):
     library, recipe = variants.plain_library(tmp_path), tmp_path / "recipe.toml"
     recipe.write_text('[[inputs]]\nname = "x"\ndatatype = "FP32"\nshape = [1, 3]\n')
-    fleet.daemon()
-    for weight in (1, 2):
+    generate_model_key(key := tmp_path / "model.secret")
+    fleet.daemon("pi", "", "--secret", key)
+    for weight, more in ((1, []), (2, ["--encrypt", key])):
         params = variants.parameter_file(tmp_path / "params", w=np.full((3, 2), weight))
-        options = ["--params", params, "--recipe", recipe, "--probation", 0]
+        options = ["--params", params, "--recipe", recipe, "--probation", 0, *more]
         fleet.cli("push", library, "--name", "m", "--all", *options)
         result = fleet.client.infer("m", np.float32([[1, 2, 3]]), device="pi")
         assert result.outputs["output_0"].tolist() == [[6 * weight] * 2]
