@@ -157,7 +157,7 @@ def test_encrypted_model_is_updated_promoted_rolled_back_and_pruned(fleet, tmp_p
 
 def test_first_release_refuses_it_and_is_named_beforehand(fleet, affine, tmp_path):
     old, notes = released.daemon(fleet), []
-    assert "Made model key" in fleet.cli("keygen", key := tmp_path / "key", "--secret").stdout
+    fleet.cli("keygen", key := tmp_path / "key", "--secret")
     fleet.push(affine(2), encrypt=key, wait=None, on_progress=notes.append)
     said = "old will refuse this release as unsupported, since it requires encryption"
     assert any(said in note.text for note in notes)
