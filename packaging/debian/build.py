@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import repository
 import wheels
 
 HERE = Path(__file__).resolve().parent
@@ -57,17 +58,29 @@ def main() -> None:
     )
     parser.add_argument("--revision", type=int, default=1, help="raise it for a rebuild")
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="a folder")
+    parser.add_argument(
+        "--repository", type=Path, metavar="DIR", help="also add them to this apt repository"
+    )
+    parser.add_argument("--sign-key", metavar="ID", help="the GnuPG key that signs the repository")
     options = parser.parse_args()
+    if bool(options.repository) != bool(options.sign_key):
+        parser.error("--repository and --sign-key go together")
+    if options.repository:
+        repository.check_tools(options.sign_key)
     if "armhf" in options.architectures and options.python != "3.11":
         parser.error("armhf needs Python 3.11, the last with a tflite-runtime: use a 64-bit system")
     os.umask(0o022)
     options.output.mkdir(parents=True, exist_ok=True)
+    packages = []
     for architecture in options.architectures:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                print(build(architecture, options, Path(folder)))
+                packages.append(build(architecture, options, Path(folder)))
             except subprocess.CalledProcessError:
                 sys.exit(f"no package for {architecture} and Python {options.python}: see above")
+        print(packages[-1])
+    if options.repository:
+        repository.add(options.repository, f"py{options.python}", packages, options.sign_key)
 
 
 def build(architecture: str, options: argparse.Namespace, folder: Path) -> Path:
@@ -144,6 +157,7 @@ def add_service(tree: Path) -> None:
     for source, path in {
         "packaging/modeldrop.service": "lib/systemd/system/modeldrop.service",
         "packaging/modeldrop.sysusers": "usr/lib/sysusers.d/modeldrop.conf",
+        "packaging/debian/copyright": "usr/share/doc/modeldrop/copyright",
     }.items():
         write(tree / path, (ROOT / source).read_text())
     for file in (*ROOT.glob("docs/*.md"), *ROOT.glob("configs/*.toml")):
