@@ -40,7 +40,9 @@ def add(repository: Path, suite: str, packages: Iterable[Path], key: str) -> Non
             shutil.copyfile(package, draft := pool / ".draft")
             draft.replace(published)
         elif not filecmp.cmp(package, published, shallow=False):
-            sys.exit(f"{published} exists, and boards that have it would not upgrade: raise --revision")
+            sys.exit(
+                f"{published} exists, and boards that have it would not upgrade: raise --revision"
+            )
     with tempfile.TemporaryDirectory(dir=repository, prefix=".") as folder:
         drafts = Path(folder)
         indexes = _write_indexes(repository, suite, drafts)
@@ -51,7 +53,9 @@ def add(repository: Path, suite: str, packages: Iterable[Path], key: str) -> Non
         signing = ("--local-user", key, "--digest-algo", "SHA512", "--clearsign")
         (drafts / "InRelease").write_bytes(_output("gpg", *signing, given=release))
         for name in (*indexes, "InRelease"):
-            (target := repository / "dists" / suite / name).parent.mkdir(parents=True, exist_ok=True)
+            (target := repository / "dists" / suite / name).parent.mkdir(
+                parents=True, exist_ok=True
+            )
             (drafts / name).replace(target)
     (repository / "modeldrop.gpg").write_bytes(_output("gpg", "--export", "--", key))
 

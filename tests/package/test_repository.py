@@ -43,10 +43,17 @@ class Board:
 
     def __init__(self, root, served):
         self.root = root
-        for folder in ("etc/apt/sources.list.d", "var/lib/apt/lists", "var/lib/dpkg", "var/cache/apt"):
+        for folder in (
+            "etc/apt/sources.list.d",
+            "var/lib/apt/lists",
+            "var/lib/dpkg",
+            "var/cache/apt",
+        ):
             (root / folder).mkdir(parents=True)
         (root / "key.gpg").write_bytes((served / "modeldrop.gpg").read_bytes())
-        source = re.search(r"Types: deb\n.*?\.gpg\n", (ROOT / "docs/deployment.md").read_text(), re.S)
+        source = re.search(
+            r"Types: deb\n.*?\.gpg\n", (ROOT / "docs/deployment.md").read_text(), re.S
+        )
         text = re.sub(r"https://\S+", f"copy:{served}", source[0])
         text = re.sub(r"\S+\.gpg", f"{root}/key.gpg", text)
         (root / "etc/apt/sources.list.d/modeldrop.sources").write_text(text)
@@ -70,7 +77,9 @@ class Board:
 
 def test_apt_takes_what_our_key_signed_and_nothing_else(keys, tmp_path):
     served = tmp_path / "served"
-    repository.add(served, "py3.11", [package(tmp_path, "2"), package(tmp_path, "7", "armhf")], "ours")
+    repository.add(
+        served, "py3.11", [package(tmp_path, "2"), package(tmp_path, "7", "armhf")], "ours"
+    )
     repository.add(served, "py3.13", [package(tmp_path, "8")], "ours")
     board = Board(tmp_path / "board", served)
     assert board.apt("update", "--error-on=any").returncode == 0

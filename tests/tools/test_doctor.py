@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from modeldrop.config.keys import generate_key
+from modeldrop.config.model_keys import generate_model_key
 from modeldrop.config.settings import Config
 from modeldrop.tools.doctor import files, hardware, kernel, service
 from modeldrop.tools.doctor.broker import check_brokers
+from modeldrop.tools.doctor.findings import from_json
 from modeldrop.worker import sandbox
-from rigs.broker import Mosquitto
+from rigs.broker import Mosquitto, free_port
 from rigs.certificates import Authority
 from rigs.logins import logins
 
@@ -48,7 +52,7 @@ def the(check, findings):
 
 
 @pytest.fixture
-def guarded(tmp_path, mosquitto):
+def guarded(tmp_path, mosquitto, public_key):
     """guarded(line) examines pi-7 on a broker with the shipped ACL, less that line."""
 
     def login(user):
@@ -60,7 +64,8 @@ def guarded(tmp_path, mosquitto):
         lines = f"{logins(tmp_path, 'pi-7', 'operator')}acl_file {tmp_path}/acl"
         url = mosquitto(lines, anonymous=False).url
         witness = Config(**login("operator")) if operator else None
-        return examine(url, operator=witness, groups=["cameras"], **login("pi-7") | settings)
+        settings |= {"groups": ["cameras"], "update_groups": ["canary"], "admin": [public_key]}
+        return examine(url, operator=witness, **login("pi-7") | settings)
 
     return run
 
@@ -115,6 +120,8 @@ def test_right_that_one_login_cannot_prove_is_not_called_ok(guarded):
         ("pattern read modeldrop/blobs/+/+", "5"),
         ("pattern read modeldrop/all/desired/+", "3.1.1"),
         ("topic read modeldrop/groups/cameras/infer/#", "5"),
+        ("pattern read modeldrop/trust/+", "5"),
+        ("pattern write modeldrop/devices/%u/responses/+", "5"),
     ],
 )
 def test_missing_acl_line_is_named(guarded, line, version):
@@ -137,6 +144,49 @@ def test_closed_port_names_the_listener(mosquitto):
     broker = mosquitto()
     broker.stop()
     assert f"listener {broker.port}" in the("broker", examine(broker.url)).remedy
+
+
+def test_each_fallback_is_checked_and_one_that_is_down_is_a_warning(mosquitto):
+    down = [f"mqtt://127.0.0.1:{free_port()}" for _ in range(2)]
+    up, closed = mosquitto().url, mosquitto(anonymous=False).url
+    findings = examine([down[0], up, closed])
+    assert [down[0] in f.detail for f in those("warning", findings)] == [True]
+    assert [(f.check, closed in f.detail) for f in those("failed", findings)] == [("login", True)]
+    assert len(those("failed", examine(down))) == 2
+
+
+def test_admin_and_model_keys(public_key, tmp_path):
+    def verdicts(**settings):
+        config = Config(trust=[public_key], **settings)
+        return [f.verdict for f in (*files.check_admins(config), *files.check_model_keys(config))]
+
+    generate_key(tmp_path / "admin")
+    generate_model_key(secret := tmp_path / "secret")
+    admin = tmp_path / "admin.pub"
+    assert verdicts() == []
+    assert verdicts(admin=[admin], secret=[secret, admin]) == ["ok", "ok", "failed"]
+    assert verdicts(admin=[admin, admin], admin_threshold=2) == ["failed"]
+    assert verdicts(admin=[secret]) == ["failed"]
+    assert verdicts(admin=[admin, public_key]) == ["ok", "warning"]
+    assert verdicts(admin=[admin, public_key], admin_threshold=2) == ["ok"]
+
+
+def test_checks_for_a_daemon_leave_its_camera_alone_and_show_no_secret(
+    broker, public_key, tmp_path
+):
+    with socket.create_server(("127.0.0.1", 0)) as camera:
+        source = f"rtsp://u:hunter2@127.0.0.1:{camera.getsockname()[1]}/hunter2"
+        settings = {"trust": [public_key], "device": "pi", "state_dir": tmp_path}
+        config = Config(broker=f"{broker.url}/?hunter2", streams=[f"{source}=m"], **settings)
+        child = [sys.executable, "-m", "modeldrop.tools.doctor"]
+        said = subprocess.check_output(child, input=config.model_dump_json(), text=True)
+        camera.setblocking(False)
+        pytest.raises(BlockingIOError, camera.accept)
+    findings = list(map(from_json, said.splitlines()))
+    assert not those("failed", findings) and "hunter2" not in said
+    assert the("source", findings).verdict == "unproved"
+    assert {"keys", "broker", "runtime"} <= {f.check for f in those("ok", findings)}
+    assert from_json('{"check": "c", "verdict": "splendid", "detail": ""}').verdict == "failed"
 
 
 def test_stall_is_blamed_on_set_tcp_nodelay_only_where_that_is_off(mosquitto):

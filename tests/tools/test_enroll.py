@@ -5,8 +5,10 @@ import stat
 
 import pytest
 
+from modeldrop.cli import app
 from modeldrop.config.keys import generate_key
 from modeldrop.config.loading import load_config
+from modeldrop.config.model_keys import generate_model_key, load_model_key
 from modeldrop.protocol.errors import Rejected
 from modeldrop.tools import enroll, installation
 from rigs.broker import Mosquitto
@@ -75,6 +77,46 @@ def test_enrolling_again_keeps_edits_comments_and_a_key_s_limits(path, public_ke
     assert len(enrol(path, trust=[tmp_path / "new.pub"]).trust) == 1
 
 
+def test_admin_keys_model_keys_and_credentials_are_copied_and_replaced(path, public_key, tmp_path):
+    given = tmp_path / "given"
+    for name in "ab":
+        generate_key(given / name)
+    first, second = (generate_model_key(given / name) for name in ("first", "second"))
+    for name in ("camera", "next-broker"):
+        (given / name).write_text("hunter2\n")
+    (given / "site.toml").write_text(
+        '[[streams]]\nsource = "rtsp://u@127.0.0.1:1"\nmodel = "m"\npassword_file = "camera"'
+    )
+    command = ["enroll", "--force", "--root", path.parents[2]]
+    options = ["--broker", NOWHERE, "--trust", public_key, "--config", given / "site.toml"]
+    options += ["--admin", given / "a.pub", "--admin", given / "b.pub", "--admin-threshold", 2]
+    options += ["--secret", given / "first", "--credential", given / "next-broker"]
+    assert app.run(list(map(str, [*command, *options, "--update-group", "canary"]))) == 0
+    admins = [(given / name).read_text() for name in ("a.pub", "b.pub")]
+    given.rename(gone := tmp_path / "gone")
+    assert load_model_key(enrol(path, groups=["g"]).secret[0]).id == first
+
+    config = enrol(path, secret=[gone / "second"])
+    assert [key.read_text() for key in config.admin] == admins
+    assert (config.admin_threshold, config.update_groups) == (2, ("canary",))
+    assert config.streams[0].password_file.read_text() == "hunter2"
+    modes = {file.name: file.stat().st_mode & 0o777 for file in config.credentials_dir.iterdir()}
+    assert modes == dict.fromkeys([f"{second}.secret", "next-broker", "stream-1.password"], 0o600)
+    with pytest.raises(Rejected, match="rename"):
+        enroll.prepare(path, None, {}, config.secret)
+
+
+def test_group_that_the_shipped_acl_refuses_is_pointed_to_update_group(
+    secured, path, public_key, capsys, monkeypatch
+):
+    monkeypatch.setattr("modeldrop.transport.prober._SILENCE_S", 1.0)
+    command = ["enroll", "--root", path.parents[2], "--config", secured.config_file("pi-8")]
+    command = list(map(str, [*command, "--trust", public_key, "--device", "pi-8"]))
+    assert app.run([*command, "--group", "canary"]) == 1
+    assert "--update-group canary" in capsys.readouterr().err
+    assert app.run([*command, "--update-group", "canary", "--admin", str(public_key)]) == 0
+
+
 def test_text_with_quotes_stays_one_setting(path, public_key):
     name = 'a"\nlog_level = "debug'
     config = enrol(path, broker=NOWHERE, trust=[public_key], username=name)
@@ -88,6 +130,9 @@ def test_text_with_quotes_stays_one_setting(path, public_key):
         ({"broker": "broker.invalid"}, "expected a URL"),
         ({"trust": None}, "trusts no key"),
         ({"trust": ["signer"]}, "is a private key"),
+        ({"admin": ["signer"]}, "is a private key"),
+        ({"admin": ["signer.pub", "./signer.pub"], "admin_threshold": 2}, "only 1 different"),
+        ({"secret": ["signer.pub"]}, "not a model key"),
         ({"groups": ["a/b"]}, "group"),
         ({"username": "pi", "password_file": "absent"}, "cannot read the password"),
         ({"ca_file": "signer.pub"}, "not in PEM form"),

@@ -5,20 +5,32 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.text import Text
-from typer import Exit, Option
+from typer import BadParameter, Exit, Option
 
 from modeldrop import aio, system
 from modeldrop.cli import terminal
-from modeldrop.cli.options import Broker, Device, Groups, Json, Streams, Trust, grouped
+from modeldrop.cli.options import (
+    Admin,
+    Broker,
+    Device,
+    Groups,
+    Json,
+    Secrets,
+    Signing,
+    Streams,
+    Trust,
+    UpdateGroups,
+    grouped,
+)
 from modeldrop.config.identity import identify
 from modeldrop.config.loading import load_config
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.text import printable
 from modeldrop.tools import installation
-from modeldrop.tools.doctor.findings import Finding
+from modeldrop.tools.doctor.findings import Finding, from_json
 
 _STYLES = {"ok": "green", "unproved": "cyan", "warning": "yellow", "failed": "bold red"}
 
@@ -28,7 +40,17 @@ def enroll(
     *,
     broker: Broker,
     trust: Trust = None,
+    admin: Admin = None,
+    admin_threshold: Annotated[
+        int | None, Option(metavar="N", help="How many admins must sign. [default: 1]")
+    ] = None,
+    secret: Secrets = None,
+    credential: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A password or certificate that `configure` may name later."),
+    ] = None,
     group: Groups = None,
+    update_group: UpdateGroups = None,
     device: Device = None,
     stream: Streams = None,
     cert_file: Annotated[
@@ -60,7 +82,9 @@ def enroll(
     flags = {name: value for name, value in vars(broker).items() if name != "config"}
     flags |= {"trust": trust, "groups": group, "device": device, "streams": stream}
     flags |= {"cert_file": cert_file, "cert_key_file": cert_key_file}
-    enrolment = prepare(path, broker.config or _config_from_environment(), flags)
+    flags |= {"admin": admin, "admin_threshold": admin_threshold, "secret": secret}
+    flags |= {"update_groups": update_group}
+    enrolment = prepare(path, broker.config or _config_from_environment(), flags, credential or ())
     config = enrolment.config
     state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
     name = config.device or identify(state_dir).device
@@ -72,8 +96,9 @@ def enroll(
         findings = [f._replace(verdict="warning") if f.check == "broker" else f for f in findings]
     if not as_json:
         _show(findings)
-    if faults := [finding.detail for finding in findings if finding.verdict == "failed"]:
-        raise Rejected(Code.BROKER_REFUSED, f"nothing was changed (see --force): {faults[0]}")
+    if faults := [finding for finding in findings if finding.verdict == "failed"]:
+        why = f"nothing was changed (see --force): {faults[0].detail}\n{faults[0].remedy}"
+        raise Rejected(Code.BROKER_REFUSED, why)
 
     enrolment.write()
     status = None if root else start()
@@ -99,20 +124,38 @@ def doctor(
         Path | None,
         Option(metavar="FILE", help="A config with an operator's login, to test every right."),
     ] = None,
+    remote: Annotated[
+        str | None, Option(metavar="D", help="Have this device check itself, over the broker.")
+    ] = None,
+    key: Annotated[
+        list[str] | None,
+        Option(metavar="FILE|URI", help="For --remote: an admin's private key. May be repeated."),
+    ] = None,
+    passphrase_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", envvar="MODELDROP_PASSPHRASE_FILE", help="The key's passphrase."),
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="For --remote: how long to wait.")
+    ] = 180,
     as_json: Json = False,
 ) -> None:
-    """Check this board and its broker, and say how to mend what is wrong."""
-    from modeldrop.tools.doctor.checks import run_checks
-
-    path = broker.config or _config_from_environment()
-    if path is None and installation.CONFIG.exists():
-        path = installation.CONFIG
+    """Check a board and its broker, and say how to mend what is wrong."""
     flags = {"trust": trust, "groups": group, "device": device, "state_dir": state_dir}
-    findings = run_checks(
-        lambda: replace(broker, config=path).settings(**flags),
-        is_service=path is not None and path.resolve() == installation.CONFIG.resolve(),
-        operator=load_config(operator, environment={}) if operator else None,
-    )
+    if remote is None:
+        findings = _check_here(broker, flags, operator)
+    elif operator or any(flags.values()):
+        raise BadParameter(
+            "with --remote the device checks its own settings: leave out --device, --group, "
+            "--trust, --state-dir and --operator"
+        )
+    else:
+        from modeldrop.cli.remote import remote_findings
+
+        signing = Signing(key=key, passphrase_file=passphrase_file)
+        if not (lines := remote_findings(remote, broker, signing, timeout)):
+            raise Rejected(Code.MALFORMED, f"{remote} answered with no finding: see its logs")
+        findings = map(from_json, lines)
     seen = list(findings) if as_json else _show(findings)
     counts = Counter(finding.verdict for finding in seen)
     if as_json:
@@ -121,6 +164,19 @@ def doctor(
         tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
         terminal.say(f"\n{len(seen)} checks: {tally}.")
     raise Exit(1 if counts["failed"] else 0)
+
+
+def _check_here(broker: Broker, flags: dict[str, Any], operator: Path | None) -> Iterable[Finding]:
+    from modeldrop.tools.doctor.checks import run_checks
+
+    path = broker.config or _config_from_environment()
+    if path is None and installation.CONFIG.exists():
+        path = installation.CONFIG
+    return run_checks(
+        lambda: replace(broker, config=path).settings(**flags),
+        is_service=path is not None and path.resolve() == installation.CONFIG.resolve(),
+        operator=load_config(operator, environment={}) if operator else None,
+    )
 
 
 def _config_from_environment() -> Path | None:
@@ -133,8 +189,8 @@ def _show(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         seen.append(finding)
         verdict = (f"{finding.verdict:9}", _STYLES[finding.verdict])
-        line = Text.assemble(verdict, f"{finding.check:13}", printable(finding.detail))
+        line = Text.assemble(verdict, f"{printable(finding.check):13}", printable(finding.detail))
         terminal.out.print(line, soft_wrap=True)
         if finding.remedy:
-            terminal.say(f"{'':22}-> {finding.remedy}")
+            terminal.say(f"{'':22}-> {printable(finding.remedy)}")
     return seen

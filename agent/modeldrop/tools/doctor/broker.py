@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from modeldrop.config.settings import Config, Endpoint
 from modeldrop.protocol.errors import Code, ModeldropError
@@ -28,17 +28,36 @@ async def check_brokers(
     rights = {endpoint: list(job_rights(config, device)) for endpoint in config.brokers()}
     for endpoint in config.brokers(updates=True):
         rights.setdefault(endpoint, []).extend(update_rights(config, device))
-    findings: list[Finding] = []
-    for endpoint, needed in rights.items():
-        route = await asyncio.to_thread(list, check_route(config, endpoint))
-        findings += route
-        if not any(finding.verdict == "failed" for finding in route):
+
+    async def check(endpoint: Endpoint) -> list[Finding]:
+        findings = await asyncio.to_thread(list, check_route(config, endpoint))
+        if not any(finding.verdict == "failed" for finding in findings):
             try:
-                async for found in _check(config, device, endpoint, needed, operator, measure):
+                checks = _check(config, device, endpoint, rights[endpoint], operator, measure)
+                async for found in checks:
                     findings.append(found)
             except ModeldropError as error:
                 findings.append(_explain(error))
-    return findings
+        return findings
+
+    # One at a time: two URLs may lead to one broker, where the probes would meet.
+    found = {endpoint: await check(endpoint) for endpoint in rights}
+    return list(_together(found, (config.brokers(), config.brokers(updates=True))))
+
+
+def _together(
+    found: dict[Endpoint, list[Finding]], lists: Iterable[Sequence[Endpoint]]
+) -> Iterator[Finding]:
+    """Each finding names its broker. One that is down is a warning while another stands in."""
+    down = {e for e, of in found.items() if ("broker", "failed") in (f[:2] for f in of)}
+    needed = {endpoint for brokers in lists if down >= set(brokers) for endpoint in brokers}
+    for endpoint, findings in found.items():
+        for finding in findings:
+            if len(found) > 1 and str(endpoint) not in finding.detail:
+                finding = finding._replace(detail=f"{endpoint}: {finding.detail}")
+            if finding[:2] == ("broker", "failed") and endpoint not in needed:
+                finding = finding._replace(verdict="warning")
+            yield finding
 
 
 async def _check(

@@ -7,33 +7,53 @@ from modeldrop import aio, system
 from modeldrop.config.identity import default_state_dir, identify
 from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.redaction import redacted
 from modeldrop.tools import installation
 from modeldrop.tools.doctor import files, hardware, kernel, service
 from modeldrop.tools.doctor.broker import check_brokers
-from modeldrop.tools.doctor.findings import Finding, failed, ok
+from modeldrop.tools.doctor.findings import Finding, failed, ok, unproved
 from modeldrop.worker import sandbox
 
 
 def run_checks(
-    read_config: Callable[[], Config], *, is_service: bool, operator: Config | None = None
+    read_config: Callable[[], Config],
+    *,
+    is_service: bool,
+    operator: Config | None = None,
+    in_daemon: bool = False,
 ) -> Iterator[Finding]:
-    """`is_service` says that the config is the system service's."""
+    """`is_service` says that the config is the system service's.
+
+    `in_daemon` says that it is the one that our parent runs with, and that the sources are in use.
+    """
+    for found in _checks(read_config, is_service, operator, in_daemon):
+        yield found._replace(
+            detail=redacted(found.detail), remedy=found.remedy and redacted(found.remedy)
+        )
+
+
+def _checks(
+    read_config: Callable[[], Config], is_service: bool, operator: Config | None, in_daemon: bool
+) -> Iterator[Finding]:
     try:
         config = read_config()
+        state_dir = config.state_dir or (
+            installation.STATE_DIR if is_service else default_state_dir()
+        )
+        # OVERLAY
         if system.IS_LINUX:
             files.check_streams(config)
     except ModeldropError as error:
         yield failed("config", error.message, "correct that setting, then run doctor again")
         config = None
     if config:
-        state_dir = config.state_dir or (
-            installation.STATE_DIR if is_service else default_state_dir()
-        )
         device = config.device or identify(state_dir).device
-        groups = f", in {', '.join(config.groups)}" if config.groups else ""
+        groups = f", in {', '.join(config.all_groups())}" if config.all_groups() else ""
         yield ok("config", f"this is device {device}{groups}")
         if system.IS_LINUX or config.trust:
             yield files.check_keys(config)
+        yield from files.check_admins(config)
+        yield from files.check_model_keys(config)
         if system.IS_LINUX:
             if is_service and os.geteuid() == 0:
                 yield from service.check_access(config, state_dir)
@@ -45,7 +65,11 @@ def run_checks(
     if not system.IS_LINUX:
         yield ok("system", f"{system.name()} is a workstation, so a board's checks are left out")
         return
-    if config and any(stream.source for stream in config.streams):
+    has_sources = config and any(stream.source for stream in config.streams)
+    if has_sources and in_daemon:
+        why = "not opened, since a camera may serve only one reader, and the daemon is that one"
+        yield unproved("source", why, "`modeldrop status` shows how each source fares")
+    elif config and has_sources:
         from modeldrop.tools.doctor.sources import check_sources
 
         yield from aio.run(check_sources(config))

@@ -1,15 +1,18 @@
 """Checks of the keys and the state folder."""
 
+import contextlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from modeldrop.config.keys import load_trusted_keys
+from modeldrop.config.keys import load_public_key, load_trusted_keys
+from modeldrop.config.model_keys import load_model_key
 from modeldrop.config.settings import Config
 from modeldrop.pool.machine import read_line
 from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.signing import key_id
 from modeldrop.tools.doctor.findings import Finding, failed, ok, size, warning
 
 _ROOM_BYTES = 100 << 20
@@ -32,6 +35,39 @@ def check_keys(config: Config) -> Finding:
     if not keys:
         return failed("keys", "no key is trusted, so no model would be taken", remedy)
     return ok("keys", f"trusts {', '.join(keys)}")
+
+
+def check_admins(config: Config) -> Iterator[Finding]:
+    """Those of the board's own config, from which the chain of the fleet's keys starts."""
+    if not config.admin:
+        return
+    try:
+        admins = list(dict.fromkeys(key_id(load_public_key(path)) for path in config.admin))
+    except ModeldropError as error:
+        yield failed("admin keys", error.message, "name each admin's KEY.pub in `admin` or --admin")
+        return
+    needed = config.admin_threshold
+    if needed > len(admins):
+        detail = f"{needed} admins must sign, and only {len(admins)} different key(s) are named"
+        yield failed("admin keys", detail, "name more of them, or lower admin_threshold")
+        return
+    yield ok("admin keys", f"{needed} of {', '.join(admins)} must sign")
+    with contextlib.suppress(ModeldropError):  # `check_keys` reports it
+        if len(both := [k for k in load_trusted_keys(config.trust) if k in admins]) >= needed:
+            yield warning(
+                "admin keys",
+                f"{', '.join(both)} also signs releases, so its thief could lock you out",
+                "make a key for admins alone, and keep it off the machines that push",
+            )
+
+
+def check_model_keys(config: Config) -> Iterator[Finding]:
+    for path in config.secret:
+        try:
+            yield ok("model key", f"holds {load_model_key(path).id}")
+        except ModeldropError as error:
+            remedy = "copy the file from `modeldrop keygen --secret`; for the service, use sudo"
+            yield failed("model key", error.message, remedy)
 
 
 def check_state_folder(folder: Path, config: Config) -> Iterator[Finding]:

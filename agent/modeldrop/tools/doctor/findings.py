@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
+
 Verdict = Literal["ok", "unproved", "warning", "failed"]
 
 
@@ -26,6 +28,14 @@ def warning(check: str, detail: str, remedy: str) -> Finding:
 
 def failed(check: str, detail: str, remedy: str) -> Finding:
     return Finding(check, "failed", detail, remedy)
+
+
+def from_json(line: str) -> Finding:
+    """A line from a device, which may be of any later version, or hostile."""
+    try:
+        return TypeAdapter(Finding).validate_json(line)
+    except ValidationError:
+        return failed("answer", f"cannot read: {line[:200]}", "use the device's modeldrop version")
 
 
 def size(count: int) -> str:

@@ -37,6 +37,8 @@ class Right:
     subscription: str | None = None
     """Where the rule itself would bring too much, or take a running daemon's jobs."""
     optional: bool = False
+    alternative: str = ""
+    """What to do in place of granting it."""
     refused: bool = False
     expected: str | None = None
     """Why we know that a message should have come."""
@@ -50,8 +52,10 @@ def job_rights(config: Config, device: str) -> Iterator[Right]:
     for group in config.groups:
         target = group_target(group)
         shared = topics.shared_jobs(group, PROBE).removesuffix("#") + tail
-        yield Right("read", topics.infer(target, "#"), topics.infer(target, PROBE, tail), shared)
-        yield Right("write", topics.results(target, "#"), topics.results(target, PROBE))
+        jobs, results = topics.infer(target, "#"), topics.results(target, "#")
+        other = f"for its updates without its jobs, use --update-group {group} (update_groups)"
+        yield Right("read", jobs, topics.infer(target, PROBE, tail), shared, alternative=other)
+        yield Right("write", results, topics.results(target, PROBE), alternative=other)
     for topic, _ in config.topic_streams():
         yield Right("read", topic, None)
     if any(settings.publish_labels for settings in config.model.values()):
@@ -66,7 +70,8 @@ def job_rights(config: Config, device: str) -> Iterator[Right]:
 
 def update_rights(config: Config, device: str) -> Iterator[Right]:
     topics = Topics(config.prefix)
-    for target in targets_of(device, config.groups):
+    targets = targets_of(device, config.all_groups())
+    for target in targets:
         for model in config.models or ("+",):
             probe = None if config.models else topics.desired(target, PROBE)
             yield Right("read", topics.desired(target, model), probe)
@@ -77,6 +82,12 @@ def update_rights(config: Config, device: str) -> Iterator[Right]:
     yield Right("write", topics.events(device), topics.events(device))
     yield Right("read", topics.status(device), topics.status(device))
     yield Right("write", topics.status(device), topics.status(device))
+    if config.admin:
+        yield Right("read", topics.trust("+"), topics.trust(PROBE))
+        for target in targets:
+            yield Right("read", topics.settings(target), topics.settings(target))
+        yield Right("read", topics.request(device, "+"), topics.request(device, PROBE))
+        yield Right("write", topics.response(device, "+"), topics.response(device, PROBE))
 
 
 class RightsCheck:
@@ -150,6 +161,8 @@ class RightsCheck:
                 remedy += f" under `user {user}`"
                 if user != self._device and self._device in right.rule.split("/"):
                     remedy += f". If the ACL goes by user name, name this device {user} (--device)"
+            if right.alternative:
+                remedy += f". Or, {right.alternative}"
             if right.optional:
                 return warning("permission", f"{what}: {why}; Response Topics need it", remedy)
             return failed("permission", f"{what}: {why}", remedy)

@@ -48,14 +48,16 @@ def check_access(config: Config, state_dir: Path) -> Iterator[Finding]:
         return not done.returncode and not any(map(path.resolve().is_relative_to, _HIDDEN))
 
     paths = [CONFIG, config.ca_file, config.cert_file, config.mirror_ca_file]
-    paths += [entry.key for entry in config.trust]
+    paths += [*(entry.key for entry in config.trust), *config.admin]
+    paths += [*config.secret, *(stream.password_file for stream in config.streams)]
+    credentials = CONFIG.parent / "credentials"  # systemd hands these to the service
     paths += [
         getattr(config, setting)
         for setting, name in CREDENTIALS.items()
-        if not (CONFIG.parent / "credentials" / name).exists()
+        if not (credentials / name).exists()
     ]
     for path in paths:
-        if path and path.exists() and not may("-r", path):
+        if path and path.parent != credentials and path.exists() and not may("-r", path):
             yield failed(
                 "service",
                 f"the service may not read {path}",
