@@ -1,7 +1,7 @@
 """Add packages to a signed apt repository, which any static web server can serve.
 
 Each version of Python has a suite of its own, such as py3.11. In a common one, apt would take the
-build for the newest Python as its candidate, and a board that cannot install it would never upgrade.
+build for the newest Python as its candidate, and a board with an older one would never upgrade.
 """
 
 import filecmp
@@ -53,9 +53,8 @@ def add(repository: Path, suite: str, packages: Iterable[Path], key: str) -> Non
         signing = ("--local-user", key, "--digest-algo", "SHA512", "--clearsign")
         (drafts / "InRelease").write_bytes(_output("gpg", *signing, given=release))
         for name in (*indexes, "InRelease"):
-            (target := repository / "dists" / suite / name).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            target = repository / "dists" / suite / name
+            target.parent.mkdir(parents=True, exist_ok=True)
             (drafts / name).replace(target)
     (repository / "modeldrop.gpg").write_bytes(_output("gpg", "--export", "--", key))
 

@@ -181,7 +181,8 @@ def test_checks_for_a_daemon_leave_its_camera_alone_and_show_no_secret(
         child = [sys.executable, "-m", "modeldrop.tools.doctor"]
         said = subprocess.check_output(child, input=config.model_dump_json(), text=True)
         camera.setblocking(False)
-        pytest.raises(BlockingIOError, camera.accept)
+        with pytest.raises(BlockingIOError):
+            camera.accept()
     findings = list(map(from_json, said.splitlines()))
     assert not those("failed", findings) and "hunter2" not in said
     assert the("source", findings).verdict == "unproved"

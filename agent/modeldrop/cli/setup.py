@@ -150,7 +150,7 @@ def doctor(
             "--trust, --state-dir and --operator"
         )
     else:
-        from modeldrop.cli.remote import remote_findings
+        from modeldrop.cli.remote import remote_findings  # type: ignore[import-not-found, unused-ignore]
 
         signing = Signing(key=key, passphrase_file=passphrase_file)
         if not (lines := remote_findings(remote, broker, signing, timeout)):

@@ -40,7 +40,6 @@ def _checks(
         state_dir = config.state_dir or (
             installation.STATE_DIR if is_service else default_state_dir()
         )
-        # OVERLAY
         if system.IS_LINUX:
             files.check_streams(config)
     except ModeldropError as error:
