@@ -1,0 +1,231 @@
+"""Carrying out a plan: check, upload, publish from the highest rank down, and wait.
+
+Each step leaves a state from which the next plan finds what is left, so nothing is recorded.
+"""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from modeldrop.fleet.bundle.file import write_bundle
+from modeldrop.fleet.deploy import publish
+from modeldrop.fleet.deploy.confirm import (
+    Confirmation,
+    DeploymentError,
+    DeviceOutcome,
+    DeviceState,
+    Outcome,
+    Repair,
+    Waiting,
+    device_outcome,
+)
+from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.plan.file import at
+from modeldrop.fleet.plan.models import Item, ModelPlan
+from modeldrop.fleet.plan.planning import Plan
+from modeldrop.fleet.plan.releases import Blobs
+from modeldrop.fleet.progress import Notice
+from modeldrop.fleet.release.mirror import fill_mirror
+from modeldrop.fleet.rollout import steps
+from modeldrop.fleet.rollout.run import RolloutOptions, in_waves
+from modeldrop.protocol.deployment import Deployment
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.signing import sign
+
+_HALTED = "the fleet file no longer names it"
+
+
+@dataclass
+class Applied:
+    outcomes: list[Outcome] = field(default_factory=list)
+    errors: list[DeploymentError] = field(default_factory=list)
+    is_complete: bool = False
+    """False if it stopped before it had published every change."""
+
+
+async def apply(plan: Plan, waiting: Waiting) -> Applied:
+    for item in _items(plan):
+        with at(item.entry.place):
+            await _check(item, waiting)
+    return await _Applying(plan, waiting).run()
+
+
+def write_out(plan: Plan, path: Path) -> None:
+    """Write what `apply` would publish to a bundle."""
+    if item := next((item for item in _items(plan) if item.in_waves), None):
+        raise Rejected(
+            Code.BAD_INPUT,
+            f"{item.entry.place}: waves are signed as they pass, so they cannot go into a file. "
+            "With --no-waves the release goes to the whole target at once",
+        )
+    with write_bundle(path) as bundle:
+        for model in plan.models:
+            for item in reversed(model.items):
+                unfinished = item.steps.forward.values() if item.halts else ()
+                for deployment in (*(steps.rollback_step(s, _HALTED) for s in unfinished), item.draft):
+                    if deployment:
+                        bundle.add_document(sign(deployment, *plan.signer.keys))
+                if item.release and (built := item.release.built):
+                    if item.uploads and not item.draft and item.claim:
+                        bundle.add_document(plan.view.desired[item.claim.model][item.claim.target])
+                    if item.uploads and item.entry.options.mirror_dir:
+                        fill_mirror(built, item.entry.options.mirror_dir)
+                    for digest in built.chunks.blobs if item.uploads or item.draft else ():
+                        bundle.add_blob(built.chunks.read(digest))
+            for withdrawal in model.withdrawals:
+                bundle.add_document(sign(withdrawal, *plan.signer.keys))
+
+
+def _items(plan: Plan) -> Iterator[Item]:
+    return (item for model in plan.models for item in reversed(model.items))
+
+
+async def _check(item: Item, waiting: Waiting) -> None:
+    """Raise now what would otherwise stop `apply` halfway."""
+    ctx = item.ctx
+    if item.draft:
+        sign(item.draft)  # which refuses one that is too large
+        statuses = [device.status for device in item.devices if device.status]
+        if statuses and not any(set(ctx.signer.ids) & set(each.keys) for each in statuses):
+            raise Rejected(
+                Code.UNTRUSTED_KEY,
+                f"none of its {len(statuses)} device(s) trusts key {', '.join(ctx.signer.ids)}, "
+                "so nothing was published",
+            )
+    if not item.in_waves:
+        return
+    at_once = "With --no-waves the release goes to the whole target at once"
+    if waiting.until is None:
+        raise Rejected(Code.BAD_INPUT, f"waves are waited for, so --no-wait is refused. {at_once}")
+    if not any(device.state == "online" for device in item.devices):
+        raise Rejected(
+            Code.NOT_FOUND,
+            f"none of its devices is online to go first, so nothing was published. {at_once}",
+        )
+    if not item.steps.forward:
+        await _roll_out(item, waiting, None, dry_run=True)
+
+
+async def _roll_out(
+    item: Item, waiting: Waiting, repair: Repair | None, dry_run: bool = False
+) -> Outcome:
+    ctx, plan, table = item.ctx, item.entry.rollout, item.entry.table
+    whole = {"target": ctx.target, "versions": ctx.builder().versions}
+    draft = item.draft or (item.resumed and item.resumed.model_copy(update=whole))
+    assert plan and draft
+    options = RolloutOptions(plan, waiting.timeout_s, table.min_devices, dry_run)
+    return await in_waves(ctx, lambda: draft, options, lambda _: contextlib.nullcontext(repair))
+
+
+@contextlib.asynccontextmanager
+async def _uploaded(item: Item) -> AsyncIterator[Repair | None]:
+    ctx, release = item.ctx, item.release
+    assert release and release.built
+    built, is_damaged = release.built, release.blobs is Blobs.MISSING
+    uploading = publish.release_uploaded(ctx, built, item.entry.options, sent_before=is_damaged)
+    async with uploading as repair:
+        if is_damaged:
+            everything = list(built.chunks.blobs)
+            await publish.upload(ctx.view.connection, ctx.model, built, everything, ctx.notify)
+        yield repair
+
+
+class _Applying:
+    """Owns the deployments that are published and not yet confirmed."""
+
+    def __init__(self, plan: Plan, waiting: Waiting) -> None:
+        self._plan, self._waiting, self._result = plan, waiting, Applied()
+        self._repairs: dict[tuple[str, str | None], Repair | None] = {}
+        self._unconfirmed: list[tuple[Confirmation, bytes, Repair | None]] = []
+
+    async def run(self) -> Applied:
+        async with contextlib.AsyncExitStack() as leases:
+            await self._upload(leases)
+            for model in self._plan.models:
+                if not await self._publish_model(model):
+                    return self._result
+            self._result.is_complete = True
+            self._expect_unchanged()
+            await self._confirm()
+        return self._result
+
+    async def _upload(self, leases: contextlib.AsyncExitStack) -> None:
+        """All of it first: a broker that refuses a blob then leaves every device as it was."""
+        done = set()
+        for item in _items(self._plan):
+            key = item.entry.model, item.fields.get("release")
+            if item.uploads and (place := (*key, item.entry.options.mirror_dir)) not in done:
+                done.add(place)
+                repair = await leases.enter_async_context(_uploaded(item))
+                self._repairs[key] = repair or self._repairs.get(key)
+
+    async def _publish_model(self, model: ModelPlan) -> bool:
+        """False if a rollout has not passed. Entries below it would then reach its devices."""
+        for item in reversed(model.items):
+            if item.halts:
+                await steps.publish_rollback(item.ctx, item.steps, _HALTED)
+            if item.in_waves and not await self._pass_waves(item):
+                return False
+            # A resumed rollout ends with the sequence and the gates that it began with.
+            if item.draft and (item.resumed or not item.in_waves):
+                await self._publish(item.ctx, item.draft, item)
+        # Last, so that their devices do not begin on a release that is about to be replaced.
+        for withdrawal in model.withdrawals:
+            await self._publish(replace(model.ctx, target=withdrawal.target), withdrawal, None)
+        if model.changes:
+            await steps.clear_superseded(model.ctx)
+        return True
+
+    async def _pass_waves(self, item: Item) -> bool:
+        item.ctx.notify(Notice("wave", f"rolling out {item.entry.model} to {item.entry.target}"))
+        try:
+            self._result.outcomes.append(await _roll_out(item, self._waiting, self._repair(item)))
+        except DeploymentError as error:
+            self._fail(error)
+            await self._confirm()
+            return False
+        return True
+
+    async def _publish(self, ctx: DeployContext, deployment: Deployment, item: Item | None) -> None:
+        envelope = await publish.publish(ctx.view, ctx.signer, deployment)
+        self._expect(ctx, deployment, envelope, item)
+
+    def _expect_unchanged(self) -> None:
+        """An earlier `apply` may have ended before its devices had taken what it published."""
+        until = self._waiting.until
+        for item in _items(self._plan):
+            if until and (claim := item.claim) and not (item.draft or item.in_waves):
+                states = {device_outcome(d, claim, None, until).state for d in item.devices}
+                if states & {DeviceState.WAITING, DeviceState.FAILED}:
+                    envelope = self._plan.view.desired.get(claim.model, {}).get(claim.target, b"")
+                    self._expect(item.ctx, claim, envelope, item)
+
+    def _expect(
+        self, ctx: DeployContext, deployment: Deployment, envelope: bytes, item: Item | None
+    ) -> None:
+        left_out = {}
+        if item:
+            reached = {device.name for device in item.devices}
+            others = (d.name for d in ctx.view.addressed(ctx.target) if d.name not in reached)
+            left_out = {name: DeviceOutcome(name, DeviceState.OUTRANKED) for name in others}
+        confirmation = Confirmation(ctx.view, deployment, ctx.signer.id, ctx.notify, left_out)
+        self._unconfirmed.append((confirmation, envelope, self._repair(item) if item else None))
+
+    async def _confirm(self) -> None:
+        """The devices work side by side, so all share one timeout."""
+        ends = time.monotonic() + self._waiting.timeout_s
+        for confirmation, envelope, repair in self._unconfirmed:
+            left = replace(self._waiting, timeout_s=round(max(0, ends - time.monotonic())))
+            try:
+                self._result.outcomes.append(await confirmation.wait(envelope, left, repair))
+            except DeploymentError as error:
+                self._fail(error)
+
+    def _repair(self, item: Item) -> Repair | None:
+        return self._repairs.get((item.entry.model, item.fields.get("release")))
+
+    def _fail(self, error: DeploymentError) -> None:
+        self._result.outcomes.append(error.outcome)
+        self._result.errors.append(error)

@@ -1,0 +1,380 @@
+"""Comparing one model's entries with its deployments, and drafting those that must be signed."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.view import UnverifiedDeployment
+from modeldrop.fleet.deploy.confirm import DeviceState, device_outcome
+from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.draft import DeploymentBuilder
+from modeldrop.fleet.plan.changes import Action, Change, counted, differences, named
+from modeldrop.fleet.plan.file import FINGERPRINT, Entry, at, entry_of
+from modeldrop.fleet.plan.ranking import Memberships, Position, outranked
+from modeldrop.fleet.plan.releases import Blobs, Releases, Resolved
+from modeldrop.fleet.rollout.steps import Steps
+from modeldrop.fleet.rollout.waves import winning_claim
+from modeldrop.fleet.snapshot import unverified_by_target
+from modeldrop.protocol.deployment import REMOVE, SERVE, WITHDRAW, Deployment, Gates, Ranked
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.topics import ALL
+
+_SEQUENCE_GAP = 2
+"""A rollout that halts uses the sequence after its own."""
+_BELOW_EVERY_GROUP = -(2**64)
+
+
+@dataclass
+class Item:
+    """An entry, what its target has now, and what `apply` is to do about it."""
+
+    ctx: DeployContext
+    entry: Entry
+    claim: Deployment | None
+    """The target's own, on the broker or held by a device."""
+    is_lost: bool
+    """Whether devices hold a newer one than the broker does."""
+    steps: Steps
+    release: Resolved | None = None
+    """None for a removal."""
+    outranked_by: str | None = None
+    draft: Deployment | None = None
+    """What is to be signed."""
+    in_waves: bool = False
+    resumed: Deployment | None = None
+    """A step of the unfinished rollout of this very release."""
+    devices: list[Device] = field(default_factory=list)
+    """Those that follow it once the file is applied."""
+
+    @property
+    def halts(self) -> bool:
+        """A rollout of another release is unfinished, and no new release ends it at once."""
+        return bool(self.steps.forward and not self.resumed) and (self.in_waves or not self.is_new)
+
+    @property
+    def is_new(self) -> bool:
+        if self.release:
+            return not self.release.is_in(self.claim)
+        return not (self.claim and self.claim.action == REMOVE)
+
+    @property
+    def uploads(self) -> bool:
+        return self.release is not None and self.release.blobs is not Blobs.THERE
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        """All of its deployment that the file decides."""
+        options, release = self.entry.options, self.release
+        if release is None:
+            return {"action": REMOVE, "pin": options.pin}
+        fingerprint = {FINGERPRINT: release.fingerprint} if release.fingerprint else {}
+        return {
+            "release": release.digest,
+            "version": release.version,
+            "pin": options.pin,
+            "gates": options.gates,
+            "annotations": {**options.annotations, **fingerprint},
+            "mirror": options.mirror,
+            "spread_s": options.spread_s,
+        }
+
+    def differences(self, old: Deployment | None) -> dict[str, tuple[Any, Any]]:
+        new = Deployment.model_construct(**self.fields)
+        return differences(table_of(old) if old else {}, table_of(new))
+
+
+def table_of(deployment: Deployment) -> dict[str, Any]:
+    """A deployment under the keys of the fleet file, less the values that are defaults."""
+    d, gates, usual = deployment, deployment.gates, Gates()
+    if d.action == REMOVE:
+        return {"remove": True} | ({"pin": True} if d.pin else {})
+    values = {
+        "version": d.version,
+        "release": d.release,
+        "pin": d.pin or None,
+        "mirror": d.mirror,
+        "spread": d.spread_s or None,
+        "probation": gates.probation_s,
+        "probation_jobs": gates.probation_jobs,
+        "max_latency_ms": gates.max_latency_ms,
+        "max_memory_mib": gates.max_memory_mib,
+        "annotations": {k: v for k, v in d.annotations.items() if k != FINGERPRINT} or None,
+    }
+    if shadow := gates.shadow:
+        values |= {"shadow": shadow.agreement, "shadow_jobs": shadow.jobs}
+        values |= {"shadow_share": shadow.share}
+    defaults = {"probation": usual.probation_s, "probation_jobs": usual.probation_jobs}
+    return {key: value for key, value in values.items() if value != defaults.get(key)}
+
+
+def standing(claims: Mapping[str, Ranked]) -> dict[str, Deployment]:
+    """By target: the claims that serve or remove, and are no step of a rollout."""
+    deployments = (claim.deployment for claim in claims.values())
+    return {d.target: d for d in deployments if d.action != WITHDRAW and not d.is_step}
+
+
+class ModelPlan:
+    """The items of one model, from the lowest rank to the highest, and its withdrawals."""
+
+    def __init__(
+        self, ctx: DeployContext, entries: Sequence[Entry], memberships: Memberships, prune: bool
+    ) -> None:
+        self.ctx, self._memberships = ctx, memberships
+        self._shown = unverified_by_target(ctx.view, ctx.model)
+        # With no key at all, `plan` shows what the broker says, as `status` does.
+        self._claims: Mapping[str, Ranked] = ctx.claims() if ctx.signer.trusted else self._shown
+        self._rollouts, own = Steps.by_target(self._claims), standing(self._claims)
+        listed = {entry.target for entry in entries}
+        self._unlisted = {target: d for target, d in own.items() if target not in listed}
+        self._ahead = ctx.view.differences(ctx.signer.trusted, ctx.model)
+        lost = {d.target for d in own.values() if not ctx.view.shows(d)}
+        lost |= {difference.target for difference in self._ahead}
+        self._withdrawn: list[str] = []
+        self.withdrawals: list[Deployment] = []
+        self.changes: list[Change] = []
+        self.notes: list[str] = []
+        self.items = [
+            Item(
+                replace(ctx, target=entry.target),
+                entry,
+                own.get(entry.target),
+                entry.target in lost,
+                self._rollouts.get(entry.target, Steps({}, {})),
+            )
+            for entry in sorted(
+                [*entries, *(self._prune(listed) if prune else ())],
+                key=lambda entry: (entry.rank, entry.target),
+            )
+        ]
+
+    async def compare(self, releases: Releases, waves: bool) -> None:
+        for item in self.items:
+            if not item.entry.table.remove:
+                step = item.steps.any_forward()
+                with at(item.entry.place):
+                    deployed = filter(None, [step, item.claim])
+                    item.release = await releases.resolve(item.ctx, item.entry, deployed)
+                if waves and item.entry.rollout and step and step.release == item.release.digest:
+                    item.resumed = step
+        self._draft(self._to_sign())
+        followed = self._followed()
+        self._refuse_ties()
+        for item in self.items:
+            item.in_waves = waves and self._needs_waves(item)
+        self.changes = [
+            *(self._change(i, followed) for i in reversed(self.items) if _changes_something(i)),
+            *(self._withdrawal(d.target, followed) for d in self.withdrawals),
+        ]
+        self.notes = list(self._notes(followed))
+
+    def _prune(self, listed: set[str]) -> Iterator[Entry]:
+        """Withdraw a claim whose devices have another to follow, and otherwise remove the model."""
+        unfinished = {target for target, steps in self._rollouts.items() if steps.forward}
+        targets = (self._unlisted.keys() | unfinished) - listed
+        groups = [target for target in listed if target.startswith("groups/")]
+        for target in sorted(targets):
+            in_a_group = target.startswith("devices/") and any(
+                self._memberships.may_share(target, group) for group in groups
+            )
+            if in_a_group or (target != ALL and (ALL in listed or ALL in targets)):
+                self._withdrawn.append(target)
+            else:
+                last = {"priority": _BELOW_EVERY_GROUP} if target.startswith("groups/") else {}
+                yield entry_of(target, self.ctx.model, {"remove": True} | last, Path())
+        self._unlisted = {}
+
+    def _to_sign(self) -> list[Item]:
+        positions = {}
+        for item in self.items:
+            kept = item.resumed or (None if item.is_lost else item.claim)
+            sequence = kept.sequence if kept and not item.differences(kept) else None
+            positions[item.entry.target] = Position(item.entry.target, item.entry.table.pin, sequence)
+        unlisted = (Position(d.target, d.pin, d.sequence) for d in self._unlisted.values())
+        rivals = outranked(positions.values(), unlisted, self._memberships)
+        for item in self.items:
+            item.outranked_by = rivals.get(item.entry.target)
+        return [
+            item
+            for item in self.items
+            if item.outranked_by or positions[item.entry.target].sequence is None
+        ]
+
+    def _draft(self, items: Sequence[Item]) -> None:
+        """Sequences rise with rank, so that the highest can be published first."""
+        withdrawing = [replace(self.ctx, target=target) for target in self._withdrawn]
+        builders = [ctx.builder() for ctx in (*(item.ctx for item in items), *withdrawing)]
+        first = max((builder.sequence for builder in builders), default=0)
+        by_age = sorted((c.deployment for c in self._claims.values()), key=lambda d: d.sequence)
+        versions = {version: content for d in by_age for version, content in d.versions.items()}
+        for item, builder in zip(items, builders, strict=False):
+            if item.release and item.release.content:
+                known = replace(builder, versions=builder.versions | versions)
+                with at(item.entry.place):
+                    versions = known.with_version(item.release.version, item.release.content)
+        for number, builder in enumerate(builders):
+            sequence = first + _SEQUENCE_GAP * number
+            builder = replace(builder, sequence=sequence, versions=versions or builder.versions)
+            if number < len(items):
+                items[number].draft = _draft(items[number], builder)
+            else:
+                self.withdrawals.append(builder.deployment(action=WITHDRAW))
+
+    def _followed(self) -> dict[str, Deployment]:
+        """The deployment that each device obeys afterwards, by the devices' own rule."""
+        after = {target: c for target, c in self._claims.items() if not c.deployment.is_step}
+        for item in self.items:
+            whole = {"target": item.entry.target, "rollout": None}
+            if new := item.draft or (item.resumed and item.resumed.model_copy(update=whole)):
+                after[new.target] = UnverifiedDeployment(new, "")
+        after |= {d.target: UnverifiedDeployment(d, "") for d in self.withdrawals}
+        items, followed = {item.entry.target: item for item in self.items}, {}
+        for device in self.ctx.view.addressed(ALL):
+            if claim := winning_claim(device, after):
+                followed[device.name] = claim.deployment
+                if claim.deployment.target in items:
+                    items[claim.deployment.target].devices.append(device)
+        return followed
+
+    def _refuse_ties(self) -> None:
+        groups = {i.entry.target: i for i in self.items if i.entry.target.startswith("groups/")}
+        for item in groups.values():
+            for device in item.devices:
+                for other in (groups[target] for target in device.targets if target in groups):
+                    is_tie = other.entry.rank == item.entry.rank
+                    if is_tie and other.fields.get("version") != item.fields.get("version"):
+                        raise Rejected(
+                            Code.CONFLICT,
+                            f"{device.name} is in both {other.entry.place} and {item.entry.place}: "
+                            "set `priority = 1` in the one that it is to follow",
+                        )
+
+    def _needs_waves(self, item: Item) -> bool:
+        if item.resumed:
+            return True
+        if not (item.entry.rollout and item.release and item.is_new):
+            return False
+        reports = [device.models.get(self.ctx.model) for device in item.devices]
+        served = [report.serving for report in reports if report and report.serving]
+        if item.claim is None and any(
+            (each.target, each.version) == (item.entry.target, item.release.version)
+            for each in served
+        ):
+            return False  # It went through its waves before the broker lost it.
+        has_it = sum(each.release == item.release.digest for each in served)
+        return has_it < len(reports) or not self.ctx.view.addressed(item.entry.target)
+
+    def _change(self, item: Item, followed: Mapping[str, Deployment]) -> Change:
+        entry, old, values = item.entry, item.claim, item.differences(item.claim)
+        action, remarks = _action(item, bool(values)), list(_remarks(item))
+        before, after = _what(old), item.fields.get("version", "removed")
+        summary = f"{before} -> {after}" if old and before != after else after
+        others: dict[str, list[str]] = {}
+        for device in self.ctx.view.addressed(entry.target):
+            if (other := followed[device.name]).target != entry.target:
+                reason = f"{other.target} {'is pinned to' if other.pin else 'has'} {_what(other)}"
+                others.setdefault(reason, []).append(device.name)
+        names = [device.name for device in item.devices]
+        return Change(entry.target, entry.model, action, summary, values, remarks, names, others)
+
+    def _withdrawal(self, target: str, followed: Mapping[str, Deployment]) -> Change:
+        moved: dict[str, list[str]] = {}
+        for device in self.ctx.view.addressed(target):
+            old, new = winning_claim(device, self._claims), followed.get(device.name)
+            plan = old.deployment.rollout if old and old.deployment.is_step else None
+            if old and (plan.target if plan else old.deployment.target) == target:
+                after = f"{_what(new)} of {new.target}" if new else "no claim"
+                moved.setdefault(after, []).append(device.name)
+        claim = standing(self._claims).get(target)
+        return Change(
+            target,
+            self.ctx.model,
+            Action.WITHDRAW,
+            f"{_what(claim)} is withdrawn" if claim else "rollout is withdrawn",
+            differences(table_of(claim), {}) if claim else {},
+            [f"{named(names)} will follow {after}" for after, names in moved.items()],
+            sorted(name for names in moved.values() for name in names),
+        )
+
+    def _notes(self, followed: Mapping[str, Deployment]) -> Iterator[str]:
+        model, listed = self.ctx.model, {item.entry.target for item in self.items}
+        followers: dict[str, list[str]] = {}
+        for name, deployment in followed.items():
+            followers.setdefault(deployment.target, []).append(name)
+        for target, d in sorted(self._unlisted.items()):
+            if (names := followers.get(target)) or d.action == SERVE:
+                who = f"it holds {counted(names)}" if names else "no known device follows it"
+                what = f"{model} {_what(d)}{', pinned,' * d.pin}"
+                yield f"{target}: {what} is not in the file, and stays without --prune; {who}"
+        for target, steps in self._rollouts.items():
+            if (step := steps.any_forward()) and target not in {*listed, *self._withdrawn}:
+                yield f"{target}: the unfinished rollout of {model} {step.version} is not in the file"
+        for difference in self._ahead:
+            if difference.target not in {*listed, *self._withdrawn, *self._unlisted}:
+                yield str(difference)
+        if unknown := sorted(self._shown.keys() - self._claims.keys()):
+            yield (
+                f"{named(unknown)}: {model} is signed by another key, and is not taken into "
+                "account: name that key with --trust"
+            )
+        for item in self.items:
+            if item.claim and not _changes_something(item):
+                yield from _refusals(item.claim, item.devices)
+
+
+def _changes_something(item: Item) -> bool:
+    return bool(item.draft or item.steps.forward or item.uploads)
+
+
+def _draft(item: Item, builder: DeploymentBuilder) -> Deployment:
+    with at(item.entry.place):
+        return builder.deployment(
+            history=builder.history(item.release.digest) if item.release else (),
+            allow_interface_change=item.entry.options.allow_interface_change,
+            **item.fields,
+        )
+
+
+def _action(item: Item, differs: bool) -> Action:
+    if item.resumed:
+        return Action.RESUME
+    if differs:
+        is_removal = item.release is None and item.is_new
+        return Action.REMOVE if is_removal else Action.CHANGE if item.claim else Action.ADD
+    if item.is_lost or item.uploads:
+        return Action.RESTORE
+    return Action.HALT if item.halts else Action.REORDER
+
+
+def _remarks(item: Item) -> Iterator[str]:
+    step, halt, plan = item.steps.any_forward(), item.steps.halt(), item.entry.rollout
+    if item.is_lost:
+        yield "the broker has lost what devices hold, so it is published again"
+    if item.release and item.release.blobs is Blobs.MISSING:
+        yield "the broker lacks some of its blobs, so it is uploaded again"
+    if item.outranked_by:
+        yield f"it is signed again, so that it outranks {item.outranked_by}"
+    if item.resumed:
+        yield f"its rollout goes on; {len(item.steps.forward)} device(s) were given it so far"
+    elif step:
+        yield f"this {'halts' if item.halts else 'ends'} the unfinished rollout of {step.version}"
+    if item.in_waves and plan and not item.resumed:
+        yield f"in waves of {', '.join(plan.waves)}"
+    if halt and halt.version == item.fields.get("version"):
+        yield f"its last rollout halted: {halt.reason}"
+
+
+def _refusals(claim: Deployment, devices: Iterable[Device]) -> Iterator[str]:
+    refused: dict[str, list[str]] = {}
+    for device in devices:
+        outcome = device_outcome(device, claim, None, "serving")
+        if outcome.state == DeviceState.FAILED:
+            refused.setdefault(outcome.code or "", []).append(device.name)
+    for code, names in refused.items():
+        yield f"{claim.target}: {claim.model} {_what(claim)} was refused ({code}) by {counted(names)}"
+
+
+def _what(deployment: Deployment | None) -> str:
+    return (deployment and deployment.version) or "removed"

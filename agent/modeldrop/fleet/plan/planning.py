@@ -1,0 +1,85 @@
+"""Comparing a whole fleet file with the broker. It publishes nothing."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from modeldrop.config.settings import Config
+from modeldrop.fleet.broker.connection import connect
+from modeldrop.fleet.broker.keys import release_keys
+from modeldrop.fleet.broker.view import View, watch
+from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.fleet.plan.changes import Change
+from modeldrop.fleet.plan.file import RELEASES, Entry, FleetFile
+from modeldrop.fleet.plan.models import ModelPlan
+from modeldrop.fleet.plan.ranking import Memberships
+from modeldrop.fleet.plan.releases import Releases
+from modeldrop.fleet.progress import Notify
+from modeldrop.protocol.signing import SigningKey
+from modeldrop.protocol.topics import ALL
+
+
+@dataclass(frozen=True)
+class Choices:
+    prune: bool = False
+    waves: bool = True
+    read_blobs: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    view: View
+    signer: Signer
+    models: list[ModelPlan]
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for model in self.models for change in model.changes]
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for model in self.models for note in model.notes]
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(
+    config: Config, keys: list[SigningKey], file: FleetFile | None = None
+) -> AsyncIterator[tuple[View, Signer]]:
+    """Refuses a listing that may be cut short, in which a claim would seem to be missing."""
+    targets = file.targets if file else ()
+    async with (
+        connect(config) as connection,
+        watch(connection, overview=True, targets=targets) as view,
+    ):
+        view.require_complete()
+        yield view, Signer.of(keys, release_keys(view))
+
+
+@contextlib.asynccontextmanager
+async def planned(
+    config: Config, keys: list[SigningKey], file: FleetFile, choices: Choices, notify: Notify
+) -> AsyncIterator[Plan]:
+    """The releases that had to be built last until the block ends."""
+    entries: dict[str, list[Entry]] = {}
+    for entry in file.entries:
+        entries.setdefault(entry.model, []).append(entry)
+    if config.models:  # These are read by name, and the file's must be among them.
+        config = config.model_copy(update={"models": tuple({*config.models, *entries})})
+    async with (
+        open_fleet(config, keys, file) as (view, signer),
+        contextlib.AsyncExitStack() as resources,
+    ):
+        releases = Releases(view, file.path.parent / RELEASES, resources, choices.read_blobs)
+        memberships = Memberships({device.name: device.targets for device in view.addressed(ALL)})
+        models = []
+        for name in sorted(entries.keys() | model_names(view)):
+            ctx = DeployContext(view, signer, ALL, name, notify)
+            models.append(ModelPlan(ctx, entries.get(name, []), memberships, choices.prune))
+            await models[-1].compare(releases, choices.waves)
+        yield Plan(view, signer, models)
+
+
+def model_names(view: View) -> set[str]:
+    """Those that the broker has a deployment of, and those that only devices remember."""
+    return view.desired.keys() | {name for device in view.devices.values() for name in device.models}
