@@ -136,7 +136,8 @@ def _report(made: Plan, applied: applying.Applied, json: bool) -> None:
     if json:
         outcomes = [asdict(outcome) for outcome in applied.outcomes]
         failure = {"code": errors[0].code, "error": errors[0].message} if errors else {}
-        emit_json(_as_json(made) | {"outcomes": outcomes, "complete": applied.is_complete} | failure)
+        result = {"outcomes": outcomes, "complete": applied.is_complete}
+        emit_json(_as_json(made) | result | failure)
     else:
         for outcome in applied.outcomes:
             states = counted(Counter(device.state for device in outcome.devices))

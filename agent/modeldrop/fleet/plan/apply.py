@@ -64,7 +64,10 @@ def write_out(plan: Plan, path: Path) -> None:
         for model in plan.models:
             for item in reversed(model.items):
                 unfinished = item.steps.forward.values() if item.halts else ()
-                for deployment in (*(steps.rollback_step(s, _HALTED) for s in unfinished), item.draft):
+                for deployment in (
+                    *(steps.rollback_step(s, _HALTED) for s in unfinished),
+                    item.draft,
+                ):
                     if deployment:
                         bundle.add_document(sign(deployment, *plan.signer.keys))
                 if item.release and (built := item.release.built):

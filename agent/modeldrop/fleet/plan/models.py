@@ -191,7 +191,9 @@ class ModelPlan:
         for item in self.items:
             kept = item.resumed or (None if item.is_lost else item.claim)
             sequence = kept.sequence if kept and not item.differences(kept) else None
-            positions[item.entry.target] = Position(item.entry.target, item.entry.table.pin, sequence)
+            positions[item.entry.target] = Position(
+                item.entry.target, item.entry.table.pin, sequence
+            )
         unlisted = (Position(d.target, d.pin, d.sequence) for d in self._unlisted.values())
         rivals = outranked(positions.values(), unlisted, self._memberships)
         for item in self.items:
@@ -206,8 +208,8 @@ class ModelPlan:
         """Sequences rise with rank, so that the highest can be published first."""
         withdrawing = [replace(self.ctx, target=target) for target in self._withdrawn]
         builders = [ctx.builder() for ctx in (*(item.ctx for item in items), *withdrawing)]
-        first = max((builder.sequence for builder in builders), default=0)
         by_age = sorted((c.deployment for c in self._claims.values()), key=lambda d: d.sequence)
+        first = max([0, *(b.sequence for b in builders), *(d.sequence + 1 for d in by_age)])
         versions = {version: content for d in by_age for version, content in d.versions.items()}
         for item, builder in zip(items, builders, strict=False):
             if item.release and item.release.content:
@@ -310,7 +312,7 @@ class ModelPlan:
                 yield f"{target}: {what} is not in the file, and stays without --prune; {who}"
         for target, steps in self._rollouts.items():
             if (step := steps.any_forward()) and target not in {*listed, *self._withdrawn}:
-                yield f"{target}: the unfinished rollout of {model} {step.version} is not in the file"
+                yield f"{target}: a rollout of {model} {step.version} is unfinished, and stays so"
         for difference in self._ahead:
             if difference.target not in {*listed, *self._withdrawn, *self._unlisted}:
                 yield str(difference)
@@ -373,7 +375,8 @@ def _refusals(claim: Deployment, devices: Iterable[Device]) -> Iterator[str]:
         if outcome.state == DeviceState.FAILED:
             refused.setdefault(outcome.code or "", []).append(device.name)
     for code, names in refused.items():
-        yield f"{claim.target}: {claim.model} {_what(claim)} was refused ({code}) by {counted(names)}"
+        subject = f"{claim.target}: {claim.model} {_what(claim)}"
+        yield f"{subject} was refused ({code}) by {counted(names)}"
 
 
 def _what(deployment: Deployment | None) -> str:

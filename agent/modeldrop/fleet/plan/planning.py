@@ -15,7 +15,7 @@ from modeldrop.fleet.plan.file import RELEASES, Entry, FleetFile
 from modeldrop.fleet.plan.models import ModelPlan
 from modeldrop.fleet.plan.ranking import Memberships
 from modeldrop.fleet.plan.releases import Releases
-from modeldrop.fleet.progress import Notify
+from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.signing import SigningKey
 from modeldrop.protocol.topics import ALL
 
@@ -70,6 +70,8 @@ async def planned(
         open_fleet(config, keys, file) as (view, signer),
         contextlib.AsyncExitStack() as resources,
     ):
+        if not signer.trusted:
+            notify(Notice("note", "with no --trust or --key, deployments are not verified"))
         releases = Releases(view, file.path.parent / RELEASES, resources, choices.read_blobs)
         memberships = Memberships({device.name: device.targets for device in view.addressed(ALL)})
         models = []
@@ -82,4 +84,6 @@ async def planned(
 
 def model_names(view: View) -> set[str]:
     """Those that the broker has a deployment of, and those that only devices remember."""
-    return view.desired.keys() | {name for device in view.devices.values() for name in device.models}
+    return view.desired.keys() | {
+        name for device in view.devices.values() for name in device.models
+    }

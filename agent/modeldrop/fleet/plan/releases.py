@@ -90,7 +90,9 @@ class Releases:
             if (digest,) not in self._built:
                 self._built[digest,] = await asyncio.to_thread(load_release, self._folder, digest)
             built = self._built[digest,]
-        named = (r for seen in self._view.unverified(entry.model) for r in seen.deployment.releases())
+        named = (
+            r for seen in self._view.unverified(entry.model) for r in seen.deployment.releases()
+        )
         actual = (
             built.release.version
             if built

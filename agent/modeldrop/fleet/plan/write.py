@@ -32,7 +32,9 @@ async def write_fleet_file(view: View, signer: Signer, path: Path, notify: Notif
             "with --trust or --key",
         )
     memberships = Memberships({device.name: device.targets for device in view.addressed(ALL)})
-    contexts = [DeployContext(view, signer, ALL, name, notify) for name in sorted(model_names(view))]
+    contexts = [
+        DeployContext(view, signer, ALL, name, notify) for name in sorted(model_names(view))
+    ]
     found = [(ctx, *each) for ctx in contexts for each in _tables(ctx, memberships)]
     folder, saved, tables = path.parent / RELEASES, set(), []
     for ctx, target, table in found:

@@ -1,0 +1,63 @@
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+import tomlkit
+
+from modeldrop.cli.main import main
+
+
+class Ran(NamedTuple):
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def actions(self):
+        return {change["target"]: change["action"] for change in self.json["changes"]}
+
+
+@pytest.fixture
+def command(fleet, monkeypatch, capsys):
+    """command("plan", path) runs the command line in this process."""
+    monkeypatch.setenv("MODELDROP_BROKER", fleet.broker.url)
+    monkeypatch.setenv("MODELDROP_KEY", str(fleet.key))
+
+    def run(*arguments, expect=0):
+        monkeypatch.setattr(sys, "argv", ["modeldrop", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        code = ended.value.code or 0
+        if isinstance(code, str):
+            code, err = 1, err + code
+        assert code == expect, out + err
+        return Ran(out, err)
+
+    return run
+
+
+@pytest.fixture
+def describe(tmp_path, affine):
+    """describe({"all": 2, "groups/g": (3, {"pin": True})}) writes a fleet file for the model `m`.
+
+    A number N stands for version N, which answers N * x.
+    """
+
+    def write(targets):
+        document = {}
+        for target, given in targets.items():
+            scale, more = given if isinstance(given, tuple) else (given, {})
+            table = document
+            for key in (*target.split("/"), "models"):
+                table = table.setdefault(key, {})
+            usual = scale and {"files": affine(scale).name, "version": str(scale), "probation": 0}
+            table["m"] = (usual or {}) | more
+        (tmp_path / "fleet.toml").write_text(tomlkit.dumps(document))
+        return tmp_path / "fleet.toml"
+
+    return write
