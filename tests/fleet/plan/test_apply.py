@@ -238,7 +238,7 @@ def test_the_written_file_shows_no_difference_and_rebuilds_the_fleet(
     simulate("a", "p.local", "overtaken")
     simulate("both", groups=["x", "y"])
     fleet.push(affine(7), version="7", to="devices/overtaken")
-    fleet.push(affine(2, padding_bytes=200_000), annotations={"a b": 'c"\n'}, max_latency_ms=5e3)
+    fleet.push(affine(2, padding_bytes=200_000), annotations={"a b": 'c"\n'}, probation_jobs=2)
     fleet.push(affine(3), version="3", to="groups/y")
     fleet.push(affine(4), version="4", to="groups/x")
     fleet.push(affine(5), version="5", to="devices/p.local", pin=True)
