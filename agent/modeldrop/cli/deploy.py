@@ -1,29 +1,62 @@
 """push, rollback, remove, withdraw and prune"""
 
+import shlex
+import sys
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, confirm
 
-from modeldrop.cli.options import Broker, Json, Signing, To, grouped
+from modeldrop.cli.options import Broker, Group, Json, Out, Signing, To, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import aligned, counted, emit_json, say, table, warn
 from modeldrop.fleet.client import Client
-from modeldrop.fleet.deploy.confirm import DeploymentError, DeviceState, Outcome
-from modeldrop.protocol.errors import Code
-from modeldrop.protocol.text import printable
+from modeldrop.fleet.deploy.confirm import (
+    DeploymentError,
+    DeviceOutcome,
+    DeviceState,
+    Outcome,
+    in_states,
+)
+from modeldrop.fleet.deploy.targets import UnknownTarget
+from modeldrop.protocol.errors import Code, Rejected
+from modeldrop.protocol.text import printable, some_names
 
 _AS_EXPECTED = (DeviceState.DONE, DeviceState.QUEUED, DeviceState.UNTOUCHED)
+_NAMED, _NAMED_IF_AMISS, _MAX_REASONS = 4, 40, 4
 
 Model = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
 Models = Annotated[
     list[Path], Argument(metavar="MODEL...", help="Several files are variants of one model.")
 ]
 Pin = Annotated[bool, Option("--pin", help="Hold the target here, against wider and later pushes.")]
+
+
+@dataclass(frozen=True)
+class Mode(Group):
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Make every check, show the plan, and publish nothing.")
+    ] = False
+    out: Out = None
+    base: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="With --out: build on this export, and ask no broker."),
+    ] = None
+    outrank: Annotated[
+        int,
+        Option(
+            min=0,
+            metavar="SEQUENCE",
+            show_default=False,
+            help="Outrank a deployment that devices report and that cannot be verified.",
+        ),
+    ] = 0
 
 
 @grouped
@@ -38,13 +71,21 @@ def push(
     gating: Gating,
     delivery: Delivery,
     wait: Wait,
+    mode: Mode,
     broker: Broker,
     json: Json = False,
 ) -> None:
     """Sign and publish a model, and wait until the devices serve it."""
     options = naming.arguments() | preparation.arguments() | vars(gating) | vars(delivery)
     deploy(
-        Client.push, models, options | {"pin": pin} | wait.arguments(), signing, to, broker, json
+        Client.push,
+        models,
+        options | {"pin": pin} | wait.arguments(),
+        signing,
+        to,
+        mode,
+        broker,
+        json,
     )
 
 
@@ -59,12 +100,13 @@ def rollback(
     ] = None,
     pin: Pin = False,
     wait: Wait,
+    mode: Mode,
     broker: Broker,
     json: Json = False,
 ) -> None:
     """Go back to an earlier release, or halt an unfinished rollout."""
     options = {"version": version, "pin": pin, **wait.arguments()}
-    deploy(Client.rollback, [name], options, signing, to, broker, json)
+    deploy(Client.rollback, [name], options, signing, to, mode, broker, json)
 
 
 @grouped
@@ -75,19 +117,27 @@ def remove(
     to: To,
     pin: Pin = False,
     wait: Wait,
+    mode: Mode,
     broker: Broker,
     json: Json = False,
 ) -> None:
     """Take a model off devices."""
-    deploy(Client.remove, [name], {"pin": pin, **wait.arguments()}, signing, to, broker, json)
+    deploy(Client.remove, [name], {"pin": pin, **wait.arguments()}, signing, to, mode, broker, json)
 
 
 @grouped
 def withdraw(
-    *, name: Model, signing: Signing, to: To, wait: Wait, broker: Broker, json: Json = False
+    *,
+    name: Model,
+    signing: Signing,
+    to: To,
+    wait: Wait,
+    mode: Mode,
+    broker: Broker,
+    json: Json = False,
 ) -> None:
     """Drop a target's own claim or pin, so that its devices follow their other targets."""
-    deploy(Client.withdraw, [name], wait.arguments(), signing, to, broker, json)
+    deploy(Client.withdraw, [name], wait.arguments(), signing, to, mode, broker, json)
 
 
 @grouped
@@ -123,40 +173,80 @@ def deploy(
     options: dict[str, Any],
     signing: Signing,
     to: To,
+    mode: Mode,
     broker: Broker,
     json: bool,
 ) -> None:
-    (target,) = to.targets
-    options |= {"to": target, "key": signing.keys(broker.settings(), required=True)}
+    targets = to.targets
+    keys = signing.keys(broker.settings(), required=not (mode.out or mode.dry_run))
+    options |= vars(mode) | {"to": targets, "key": keys}
+    # Only a person is asked. A script goes on, as does whoever does not wait for devices.
+    waits = options.get("wait", True) and not (mode.out or mode.dry_run)
+    asks = waits and not json and sys.stdin.isatty() and sys.stdout.isatty()
     error = None
     with broker.client(trust=signing.trust) as client, shown() as show:
+        run = partial(method, client, *subjects, **options, on_progress=show)
         try:
-            outcome = method(client, *subjects, **options, on_progress=show)
+            try:
+                outcome = run(ahead=not asks)
+            except UnknownTarget as unknown:
+                warn(printable(unknown.message))
+                if not confirm("Publish it all the same, for devices to come?", err=True):
+                    raise Rejected(unknown.code, "nothing was published") from None
+                outcome = run()
         except DeploymentError as failure:
             outcome, error = failure.outcome, failure
         except KeyboardInterrupt:
             warn("Interrupted. What was published stays so: `modeldrop history` shows it.")
             raise
-    report(outcome, error, json)
+    if mode.out and not json:
+        file, then = shlex.quote(str(mode.out)), "`modeldrop import {0}`"
+        then = then if keys else f"`modeldrop sign {{0}} --key KEY`, then {then}"
+        say(f"{_subject(outcome)}: written to {mode.out}; nothing was published")
+        return say(f"Next: {then.format(file)}")
+    return report(outcome, error, json)
 
 
 def report(outcome: Outcome, error: DeploymentError | None, json: bool) -> None:
     if json:
         emit_json(asdict(outcome) | ({"code": error.code, "error": error.message} if error else {}))
     else:
-        if outcome.state == "planned":
-            for number, wave in enumerate(outcome.waves, 1):
-                names = [device.device for device in outcome.devices if device.wave == number]
-                say(f"wave {number} ({wave}): {' '.join(names) or 'no further device'}")
-        if exceptions := [d for d in outcome.devices if d.state not in _AS_EXPECTED]:
-            rows = (
-                [d.device, d.state, ": ".join(filter(None, [d.code, d.detail]))] for d in exceptions
+        planned, devices = outcome.state == "planned", outcome.devices
+        for number, wave in enumerate(outcome.waves if planned else (), 1):
+            names = [device.device for device in devices if device.wave == number]
+            say(f"wave {number} ({wave}): {' '.join(names) or 'no further device'}")
+        for names_done, _, how in _by_outcome(in_states(devices, DeviceState.DONE), _NAMED):
+            warn(printable(f"{names_done}: {how or DeviceState.DONE}"))
+        expected = () if planned and not outcome.waves else _AS_EXPECTED
+        if listed := [device for device in devices if device.state not in expected]:
+            say(
+                "\n".join(aligned(["device", "state", "why"], _by_outcome(listed, _NAMED_IF_AMISS)))
             )
-            say("\n".join(aligned(["device", "state", "why"], rows)))
-        summary = counted(Counter(device.state for device in outcome.devices))
-        subject = " ".join(filter(None, [outcome.model, outcome.version, "on", outcome.target]))
-        dry = "; nothing was published" if outcome.state == "planned" else ""
-        say(f"{subject}: {summary or outcome.state}{dry}")
+        summary = counted(Counter(map(_state, devices)))
+        dry = "; nothing was published" if planned else ""
+        say(f"{_subject(outcome)}: {summary or outcome.state}{dry}")
     if error:
         warn(printable(f"error ({error.code}): {error}"))
         raise Exit(3 if outcome.state == "unconfirmed" else 1)
+
+
+def _subject(outcome: Outcome) -> str:
+    return " ".join(filter(None, [outcome.model, outcome.version, "on", outcome.target]))
+
+
+def _state(device: DeviceOutcome) -> str:
+    return "held" if device.code == Code.UPDATE_HELD else device.state
+
+
+def _by_outcome(devices: Iterable[DeviceOutcome], named: int) -> Iterator[list[str]]:
+    """A row of names, state and reason for each outcome."""
+    kinds: dict[tuple[str, str | None], dict[str | None, list[str]]] = {}
+    for each in devices:
+        names = kinds.setdefault((_state(each), each.code), {}).setdefault(each.detail, [])
+        names.append(each.device)
+    for (state, code), by_detail in sorted(kinds.items(), key=lambda kind: kind[0][0]):
+        if len(by_detail) > _MAX_REASONS:  # they differ in figures, such as a latency
+            first, (name, *_) = next(iter(by_detail.items()))
+            by_detail = {f"for one, {name}: {first}": sorted(chain(*by_detail.values()))}
+        for detail, names in by_detail.items():
+            yield [some_names(names, named), state, ": ".join(filter(None, [code, detail]))]

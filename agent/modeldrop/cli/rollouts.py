@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import BadParameter, Exit, Option
 
-from modeldrop.cli.deploy import Model, Models, deploy
+from modeldrop.cli.deploy import Mode, Model, Models, deploy
 from modeldrop.cli.options import Broker, Group, Json, Signing, To, grouped
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
 from modeldrop.cli.terminal import warn
@@ -38,7 +38,6 @@ class Limits(Group):
     min_jobs: Annotated[
         int, Option(min=0, metavar="N", help="Live jobs that a device needs before it is judged.")
     ] = 0
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show the plan.")] = False
 
 
 @grouped
@@ -60,6 +59,7 @@ def rollout(
     min_devices: Annotated[
         int, Option(min=1, metavar="N", help="How many must pass before it is everyone's.")
     ] = 1,
+    mode: Mode,
     broker: Broker,
     json: Json = False,
 ) -> None:
@@ -67,7 +67,7 @@ def rollout(
     options = naming.arguments() | preparation.arguments() | vars(gating) | vars(delivery)
     options |= vars(limits) | {"waves": waves, "timeout": timeout, "min_devices": min_devices}
     try:
-        deploy(Client.rollout, models, options, signing, to, broker, json)
+        deploy(Client.rollout, models, options, signing, to, mode, broker, json)
     except KeyboardInterrupt:
         warn("Interrupted. Run this again to go on, or `modeldrop rollback` to halt.")
         raise Exit(130) from None
@@ -91,6 +91,7 @@ def promote(
         bool, Option("--allow-interface-change", help="Let names, shapes or types change.")
     ] = False,
     wait: Wait,
+    mode: Mode,
     broker: Broker,
     json: Json = False,
 ) -> None:
@@ -102,4 +103,4 @@ def promote(
         **vars(limits),
         **wait.arguments(),
     }
-    deploy(Client.promote, [name], options, signing, to, broker, json)
+    deploy(Client.promote, [name], options, signing, to, mode, broker, json)

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 from modeldrop.config.keys import load_trusted_keys
@@ -19,6 +20,7 @@ from modeldrop.fleet.broker.view import watch
 from modeldrop.fleet.deploy import preflight
 from modeldrop.fleet.deploy.confirm import Outcome, Until, Waiting
 from modeldrop.fleet.deploy.context import DeployContext, open_context
+from modeldrop.fleet.deploy.mode import DeployMode, ModeOptions, PushOptions, read_mode, split_mode
 from modeldrop.fleet.deploy.options import (
     ReleaseOptions,
     StrPath,
@@ -36,11 +38,13 @@ from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout.run import RolloutOptions, roll_out
 from modeldrop.fleet.rollout.waves import parse_waves
 from modeldrop.fleet.snapshot import Snapshot, snapshot
+from modeldrop.fleet.unpublished import open_base
 from modeldrop.protocol.deployment import RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
-from modeldrop.protocol.topics import check_name, check_target, device_target, group_target
+from modeldrop.protocol.topics import ALL, check_name, check_target, device_target, group_target
 
 Passphrase = str | Callable[[], str | None] | None
+Targets = str | Sequence[str]
 Waves = str | Sequence[str | int]
 
 
@@ -121,103 +125,111 @@ class Client:
         self,
         model: StrPath,
         *variants: StrPath,
-        key: Keys,
-        to: str,
+        key: Keys = (),
+        to: Targets,
         pin: bool = False,
         wait: Until | None = "serving",
         timeout: float = 120.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
-        **options: Unpack[ReleaseOptions],
+        **options: Unpack[PushOptions],
     ) -> Outcome:
-        """Publish a release to `to` ("all", "groups/G" or "devices/D"), and wait for its devices.
+        """Publish a release to `to`, and wait for its devices.
+
+        `to` is "all", "groups/G" or "devices/D", or a list of groups and devices. `key` is a key's
+        file or URI, or a list of them.
 
         Each argument means what the option of that name does in `modeldrop push`. `options` are
         name, version, annotations, labels, label_offset, mean, std, recipe, samples, params,
-        shapes, optimize, allow_interface_change, probation, probation_jobs, max_latency_ms,
-        max_memory_mib, shadow, shadow_jobs, shadow_share, mirror, mirror_dir and spread. Once the
-        release is published, a refusal or a timeout is a `DeploymentError` with the `outcome`.
+        shapes, optimize, encrypt, allow_unencrypted, allow_interface_change, probation,
+        probation_jobs, max_latency_ms, max_memory_mib, shadow, shadow_jobs, shadow_share, mirror,
+        mirror_dir, spread, dry_run, out, base and outrank. Once the release is published, a
+        refusal or a timeout is a `DeploymentError` with the `outcome`.
         """
-        inputs, deploy_options = read_options((model, *variants), options, pin=pin)
+        mode, rest = split_mode(options)
+        inputs, deploy_options = read_options((model, *variants), rest, pin=pin)
         waiting = Waiting(wait, timeout, min_devices)
         name, operation = _resolve_name(
-            inputs, options, lambda ctx: commands.push(ctx, inputs, deploy_options, waiting)
+            inputs, rest, lambda ctx: commands.push(ctx, inputs, deploy_options, waiting)
         )
-        return self._deploy(name, to, key, passphrase, on_progress, operation)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode, offline=True)
 
     def rollout(
         self,
         model: StrPath,
         *variants: StrPath,
-        key: Keys,
-        to: str,
+        key: Keys = (),
+        to: Targets,
         waves: Waves = "1,10%,100%",
         max_error_rate: float | None = None,
         max_p99_ms: float | None = None,
         min_jobs: int = 0,
-        dry_run: bool = False,
         timeout: float = 300.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
-        **options: Unpack[ReleaseOptions],
+        **options: Unpack[PushOptions],
     ) -> Outcome:
         """`push` in gated waves. Call it again, on any machine, to go on after an interruption.
 
         A halt, or a wave that has not passed in time, is a `DeploymentError` with the `outcome`.
         """
-        inputs, deploy_options = read_options((model, *variants), options)
-        plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
-        order = RolloutOptions(plan, timeout, min_devices, dry_run)
+        mode, rest = split_mode(options)
+        inputs, deploy_options = read_options((model, *variants), rest)
+        plan = _plan(mode, waves, max_error_rate, max_p99_ms, min_jobs)
+        order = RolloutOptions(plan, timeout, min_devices, mode.dry_run)
         name, operation = _resolve_name(
-            inputs, options, lambda ctx: roll_out(ctx, inputs, deploy_options, order)
+            inputs, rest, lambda ctx: roll_out(ctx, inputs, deploy_options, order)
         )
-        return self._deploy(name, to, key, passphrase, on_progress, operation)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode)
 
     def promote(
         self,
         name: str,
         *,
-        key: Keys,
+        key: Keys = (),
         from_: str,
-        to: str,
+        to: Targets,
         allow_interface_change: bool = False,
         waves: Waves | None = None,
         max_error_rate: float | None = None,
         max_p99_ms: float | None = None,
         min_jobs: int = 0,
-        dry_run: bool = False,
         wait: Until | None = "serving",
         timeout: float = 120.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
+        **options: Unpack[ModeOptions],
     ) -> Outcome:
         """Give `to` the release that the target `from_` has proved: at once, or in `waves`."""
         check_target(from_)
-        mode: Waiting | RolloutOptions = Waiting(wait, timeout, min_devices)
+        mode = read_mode(options)
+        how: Waiting | RolloutOptions = Waiting(wait, timeout, min_devices)
+        if mode.base:
+            raise Rejected(Code.BAD_INPUT, "only the broker can show what canaries have proved")
         if waves is not None and wait is None:
             raise Rejected(
                 Code.BAD_INPUT, "waves are waited for, so --no-wait does not go with them"
             )
         if waves is not None:
-            plan = _plan(to, waves, max_error_rate, max_p99_ms, min_jobs)
-            mode = RolloutOptions(plan, timeout, min_devices, dry_run)
-        elif dry_run or min_jobs or (max_error_rate, max_p99_ms) != (None, None):
-            raise Rejected(Code.BAD_INPUT, "limits and --dry-run go with --waves")
+            plan = _plan(mode, waves, max_error_rate, max_p99_ms, min_jobs)
+            how = RolloutOptions(plan, timeout, min_devices, mode.dry_run)
+        elif min_jobs or (max_error_rate, max_p99_ms) != (None, None):
+            raise Rejected(Code.BAD_INPUT, "limits go with --waves")
 
         async def operation(ctx: DeployContext) -> Outcome:
-            return await promote(ctx, from_, allow_interface_change, mode)
+            return await promote(ctx, from_, allow_interface_change, how)
 
-        return self._deploy(name, to, key, passphrase, on_progress, operation, wide=True)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode, wide=True)
 
     def rollback(
         self,
         name: str,
         *,
-        key: Keys,
-        to: str,
+        key: Keys = (),
+        to: Targets,
         version: str | None = None,
         pin: bool = False,
         wait: Until | None = "serving",
@@ -225,57 +237,52 @@ class Client:
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
+        **options: Unpack[ModeOptions],
     ) -> Outcome:
         """Go back to the release before the present one, or to an earlier `version`.
 
         With no `version`, an unfinished rollout is halted instead.
         """
-        waiting = Waiting(wait, timeout, min_devices)
-        return self._deploy(
-            name,
-            to,
-            key,
-            passphrase,
-            on_progress,
-            lambda ctx: commands.rollback(ctx, version, pin, waiting),
-        )
+        waiting, mode = Waiting(wait, timeout, min_devices), read_mode(options)
+        operation = partial(commands.rollback, version=version, pin=pin, waiting=waiting)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode)
 
     def remove(
         self,
         name: str,
         *,
-        key: Keys,
-        to: str,
+        key: Keys = (),
+        to: Targets,
         pin: bool = False,
         wait: Until | None = "serving",
         timeout: float = 120.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
+        **options: Unpack[ModeOptions],
     ) -> Outcome:
         """Take a model off the target's devices."""
-        waiting = Waiting(wait, timeout, min_devices)
-        return self._deploy(
-            name, to, key, passphrase, on_progress, lambda ctx: commands.remove(ctx, pin, waiting)
-        )
+        waiting, mode = Waiting(wait, timeout, min_devices), read_mode(options)
+        operation = partial(commands.remove, pin=pin, waiting=waiting)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode, offline=True)
 
     def withdraw(
         self,
         name: str,
         *,
-        key: Keys,
-        to: str,
+        key: Keys = (),
+        to: Targets,
         wait: Until | None = "serving",
         timeout: float = 120.0,
         min_devices: int = 1,
         passphrase: Passphrase = None,
         on_progress: Notify = ignore,
+        **options: Unpack[ModeOptions],
     ) -> Outcome:
         """Drop the target's own claim or pin, so that its devices follow their other targets."""
-        waiting = Waiting(wait, timeout, min_devices)
-        return self._deploy(
-            name, to, key, passphrase, on_progress, lambda ctx: commands.withdraw(ctx, waiting)
-        )
+        waiting, mode = Waiting(wait, timeout, min_devices), read_mode(options)
+        operation = partial(commands.withdraw, waiting=waiting)
+        return self._deploy(name, to, key, passphrase, on_progress, operation, mode, offline=True)
 
     def status(self) -> dict[str, Device]:
         """Every device that the broker knows, by name. Raises if the listing may be cut short."""
@@ -336,13 +343,15 @@ class Client:
     def _deploy(
         self,
         name: str,
-        target: str,
+        to: Targets,
         key: Keys,
         passphrase: Passphrase,
         notify: Notify,
         operation: Callable[[DeployContext], Awaitable[Outcome]],
+        mode: DeployMode,
         *,
         wide: bool = False,
+        offline: bool = False,
     ) -> Outcome:
         get_passphrase = passphrase if callable(passphrase) else lambda: passphrase
         signer = Signer.of(
@@ -350,10 +359,21 @@ class Client:
         )
 
         async def deploy() -> Outcome:
-            async with open_context(self._config, signer, target, name, notify, wide=wide) as ctx:
+            async with open_context(
+                self._config,
+                signer,
+                to,
+                name,
+                notify,
+                wide=wide,
+                mode=mode,
+                may_be_offline=offline,
+                base=base,
+            ) as ctx:
                 return await operation(ctx)
 
-        return self._loop_thread.run(deploy())
+        with open_base(mode.base) as base:
+            return self._loop_thread.run(deploy())
 
     async def _request(
         self, target: str, model: str, payload: bytes, user: dict[str, str], timeout_s: float
@@ -378,18 +398,30 @@ def _resolve_name(
         return name, operation
 
     async def with_name_check(ctx: DeployContext) -> Outcome:
-        preflight.check_name_is_meant(ctx)
+        for one in ctx.each():
+            preflight.check_name_is_meant(one)
         return await operation(ctx)
 
     return preflight.default_name(inputs), with_name_check
 
 
 def _plan(
-    target: str, waves: Waves, max_error_rate: float | None, max_p99_ms: float | None, min_jobs: int
+    mode: DeployMode,
+    waves: Waves,
+    max_error_rate: float | None,
+    max_p99_ms: float | None,
+    min_jobs: int,
 ) -> RolloutPlan:
+    """`in_waves` gives it each of the command's targets in turn."""
+    if mode.out or mode.base:
+        raise Rejected(
+            Code.BAD_INPUT,
+            "each wave is signed once the last has passed, so waves cannot go through a file: use "
+            "`push --out` for a canary group, and then `promote --out`",
+        )
     return checked(
         RolloutPlan,
-        target=check_target(target),
+        target=ALL,
         waves=parse_waves(waves),
         max_error_rate=max_error_rate,
         max_p99_ms=max_p99_ms,

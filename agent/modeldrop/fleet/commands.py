@@ -1,55 +1,134 @@
-"""push, rollback, remove and withdraw: each signs one deployment and waits for the devices."""
+"""push, rollback, remove and withdraw: each signs a deployment for each of its targets."""
 
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from modeldrop.fleet.broker.rights import require_rights
 from modeldrop.fleet.deploy import preflight, publish
-from modeldrop.fleet.deploy.confirm import Confirmation, Outcome, Repair, Waiting
+from modeldrop.fleet.deploy.confirm import Confirmation, Outcome, Repair, Waiting, all_confirmed
 from modeldrop.fleet.deploy.context import DeployContext, rollback_command
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
 from modeldrop.fleet.rollout.waves import winning_claim
-from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates
-from modeldrop.protocol.errors import Code, Rejected, Unavailable
+from modeldrop.fleet.unpublished import write_or_plan
+from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates, is_superseded
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.topics import PROBE
 
 
 async def publish_and_confirm(
     ctx: DeployContext, deployment: Deployment, waiting: Waiting, repair: Repair | None = None
 ) -> Outcome:
-    if unfinished := steps.Steps.read(ctx).any_forward():
-        ctx.note(f"this ends the unfinished rollout of version {unfinished.version}")
-    confirmation = Confirmation(ctx.view, deployment, ctx.signer.id, ctx.notify)
-    envelope = await publish.publish(ctx.view, ctx.signer, deployment)
+    return await _publish_all(ctx, [deployment], waiting, repair)
+
+
+async def send(ctx: DeployContext, deployments: Sequence[Deployment], waiting: Waiting) -> Outcome:
+    """Publish, write or only show deployments that need no upload."""
+    if not ctx.mode.publishes:
+        return await write_or_plan(ctx, deployments)
+    await require_every_target(ctx)
+    return await _publish_all(ctx, deployments, waiting)
+
+
+async def require_every_target(ctx: DeployContext) -> None:
+    """Devices act on a deployment at once, so an ACL must not refuse the second of two."""
+    if ctx.more_targets:
+        connection = ctx.view.connection
+        topics = (connection.topics.desired(one.target, PROBE) for one in ctx.each())
+        await require_rights(connection, topics)
+
+
+async def _publish_all(
+    ctx: DeployContext,
+    deployments: Sequence[Deployment],
+    waiting: Waiting,
+    repair: Repair | None = None,
+) -> Outcome:
+    published: list[tuple[Deployment, bytes]] = []
+    for deployment in deployments:
+        one = replace(ctx, target=deployment.target)
+        if unfinished := steps.Steps.read(one).any_forward():
+            ctx.note(f"this ends the unfinished rollout of version {unfinished.version}")
+        try:
+            published.append((deployment, await publish.publish(ctx.view, ctx.signer, deployment)))
+        except ModeldropError:
+            if published:
+                ctx.note(f"it is published only for {', '.join(d.target for d, _ in published)}")
+            raise
+        current = one.builder().current
+        if current and deployment.action != WITHDRAW and current.deployment not in deployments:
+            what = "a pin" if current.deployment.pin else "a newer push"
+            ctx.note(f"{what} on {current.deployment.target} outranks this one")
     await steps.clear_superseded(ctx)
-    current = ctx.builder().current
-    if current and deployment.action != WITHDRAW and current.deployment != deployment:
-        other = current.deployment
-        ctx.note(f"{'a pin' if other.pin else 'a newer push'} on {other.target} outranks this one")
-    return await confirmation.wait(envelope, waiting, repair)
+    return await all_confirmed(
+        Confirmation(ctx.view, deployment, ctx.signer.ids, ctx.notify).wait(sent, waiting, repair)
+        for deployment, sent in published
+    )
 
 
 async def push(
     ctx: DeployContext, inputs: ReleaseInputs, deploy_options: DeploymentOptions, waiting: Waiting
 ) -> Outcome:
-    async with (
-        preflight.checked_release(ctx, inputs, deploy_options) as built,
-        publish.release_uploaded(ctx, built, deploy_options) as repair,
-    ):
-        return await publish_and_confirm(
-            ctx, preflight.deployment_of(ctx, built, deploy_options), waiting, repair
-        )
+    async with preflight.checked_release(ctx, inputs, deploy_options) as built:
+
+        def drafts() -> list[Deployment]:
+            return [preflight.deployment_of(one, built, deploy_options) for one in ctx.each()]
+
+        if not ctx.mode.publishes:
+            if ctx.mode.out and deploy_options.mirror_dir:
+                await publish.put_in_mirror(ctx, built, deploy_options)
+            return await write_or_plan(ctx, drafts(), built)
+        await require_every_target(ctx)
+        async with publish.release_uploaded(ctx, built, deploy_options) as repair:
+            return await _publish_all(ctx, drafts(), waiting, repair)
 
 
 async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: Waiting) -> Outcome:
-    if version is None and (problem := ctx.view.problem):
+    if version is None and ctx.online and (problem := ctx.view.problem):
         raise Unavailable(
             Code.INCOMPLETE_LISTING,
             f"name a version (--to), since an unfinished rollout may be out of sight: {problem}",
         )
-    unfinished = steps.Steps.read(ctx)
-    if unfinished.forward and version is None:
-        if pin:
-            raise Rejected(Code.CONFLICT, "a rollout is unfinished: to pin, name a version (--to)")
+    for one in ctx.each():
+        if version is None and (unfinished := steps.Steps.read(one)).forward:
+            return await _halt(ctx, one.target, unfinished, pin, waiting)
+    deployments = [_going_back(one, version, pin) for one in ctx.each()]
+    if ctx.online and ctx.view.differences(ctx.signer.trusted, ctx.model):
+        await asyncio.gather(*(_note_lost_files(ctx, each) for each in deployments))
+    return await send(ctx, deployments, waiting)
+
+
+async def _halt(
+    ctx: DeployContext, target: str, unfinished: steps.Steps, pin: bool, waiting: Waiting
+) -> Outcome:
+    if pin:
+        raise Rejected(Code.CONFLICT, "a rollout is unfinished: to pin, name a version (--to)")
+    if ctx.more_targets:
+        raise Rejected(
+            Code.CONFLICT,
+            f"a rollout to {target} is unfinished: halt it first, with "
+            f"`{rollback_command(ctx.model, target)}`, or name a version (--to)",
+        )
+    step = unfinished.any_forward()
+    assert step
+    ctx.note(f"this halts the unfinished rollout of version {step.version}")
+    if ctx.mode.publishes:
         return await steps.abort_rollout(ctx, unfinished, waiting)
-    current, builder = ctx.wanted().deployment, ctx.builder()
+    back = [steps.rollback_step(each, steps.BY_OPERATOR) for each in unfinished.forward.values()]
+    return replace(await write_or_plan(ctx, back), target=target, waves=())
+
+
+def _going_back(ctx: DeployContext, version: str | None, pin: bool) -> Deployment:
+    if version is None and (differences := ctx.unverified_differences()):
+        raise Rejected(
+            Code.CONFLICT,
+            f"nothing was published, since the release before the one that serves is not known. "
+            f"{differences[0]}. Name a version that `history` lists (--to), push the release that "
+            "you want, or name the key that signed it (--trust)",
+        )
+    unfinished, current, builder = steps.Steps.read(ctx), ctx.wanted().deployment, ctx.builder()
     if version is None:
         _check_no_halt_is_meant(ctx, unfinished, current)
     # A version that is asked for by name may be the present one, which ends a rollout or pins it.
@@ -68,17 +147,28 @@ async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: 
         )
     past = history[position]
     since = max(d.gates.interface_since for d in (current, *unfinished.forward.values()))
-    deployment = builder.deployment(
+    return builder.deployment(
         release=past.release,
         version=past.version,
         mirror=past.mirror,
         history=tuple(history[position + 1 :]),
         pin=pin or (current.pin and current.target == ctx.target),
+        rollback=True,
         # No probation: it has served before, and must not fall back to the release it replaces.
         gates=Gates(probation_s=0),
         allow_interface_change=past.sequence < max(since, builder.interface_since),
     )
-    return await publish_and_confirm(ctx, deployment, waiting)
+
+
+async def _note_lost_files(ctx: DeployContext, deployment: Deployment) -> None:
+    """A broker that has lost deployments has probably lost their blobs too."""
+    assert deployment.release
+    connection, releases = ctx.view.connection, [deployment.release]
+    if not (deployment.mirror or await publish.already_there(connection, ctx.model, releases)):
+        ctx.note(
+            f"the broker lacks the files of version {deployment.version}. A device that still "
+            "stores them goes back now, and the others once you push that version again"
+        )
 
 
 def _check_no_halt_is_meant(ctx: DeployContext, own: steps.Steps, current: Deployment) -> None:
@@ -103,19 +193,30 @@ def _check_no_halt_is_meant(ctx: DeployContext, own: steps.Steps, current: Deplo
 
 
 async def remove(ctx: DeployContext, pin: bool, waiting: Waiting) -> Outcome:
-    reported = any(ctx.model in device.models for device in ctx.view.addressed(ctx.target))
-    if not (reported or ctx.view.desired.get(ctx.model)):
+    reported = any(ctx.model in device.models for device in ctx.devices())
+    if ctx.online and not (reported or ctx.view.desired.get(ctx.model)):
         raise Rejected(Code.NOT_FOUND, f"there is no model named {ctx.model}")
-    return await publish_and_confirm(ctx, ctx.builder().deployment(action=REMOVE, pin=pin), waiting)
+    removals = [one.builder().deployment(action=REMOVE, pin=pin) for one in ctx.each()]
+    return await send(ctx, removals, waiting)
 
 
 async def withdraw(ctx: DeployContext, waiting: Waiting) -> Outcome:
-    own = ctx.claims().get(ctx.target)
-    withdrawn = own and own.deployment.action == WITHDRAW
-    if withdrawn or ctx.target not in ctx.view.desired.get(ctx.model, {}):
-        raise Rejected(Code.NOT_FOUND, f"{ctx.target} has no claim on {ctx.model} to withdraw")
-    outcome = await publish_and_confirm(ctx, ctx.builder().deployment(action=WITHDRAW), waiting)
+    for one in ctx.each():
+        if ctx.online and not _has_a_claim(one):
+            raise Rejected(Code.NOT_FOUND, f"{one.target} has no claim on {ctx.model} to withdraw")
+    withdrawals = [one.builder().deployment(action=WITHDRAW) for one in ctx.each()]
+    outcome = await send(ctx, withdrawals, waiting)
     claims = ctx.claims()
-    if not any(winning_claim(device, claims) for device in ctx.view.addressed(ctx.target)):
+    if ctx.mode.publishes and not any(winning_claim(device, claims) for device in ctx.devices()):
         ctx.note("no other claim stands, so devices keep what they serve; `remove` takes it away")
     return outcome
+
+
+def _has_a_claim(ctx: DeployContext) -> bool:
+    """A device's word is enough here, since a withdrawal takes nothing from what it says."""
+    if any(difference.target == ctx.target for difference in ctx.unverified_differences()):
+        return True
+    if own := ctx.claims().get(ctx.target):
+        d = own.deployment
+        return d.action != WITHDRAW and not is_superseded(d, ctx.claims())
+    return ctx.target in ctx.view.desired.get(ctx.model, {})

@@ -19,20 +19,21 @@ async def promote(
     allow_interface_change: bool,
     how: Waiting | run.RolloutOptions,
 ) -> Outcome:
-    if canary == ctx.target:
+    if canary in (ctx.target, *ctx.more_targets):
         raise Rejected(Code.BAD_INPUT, f"{canary} cannot be promoted to itself")
     ctx.view.require_complete()
-    source = replace(ctx, target=canary)
+    source = replace(ctx, target=canary, more_targets=())
     proved = source.wanted().deployment
     serving = _proved_serving(source, proved)
     if not allow_interface_change:
-        preflight.check_interface(ctx, serving.model_dump(), but=proved.release)
+        for one in ctx.each():
+            preflight.check_interface(one, serving.model_dump(), but=proved.release)
     if proved.pin:
         ctx.note(f"{proved.target} stays pinned; `withdraw` lets it follow {ctx.target}")
 
-    def draft() -> Deployment:
+    def draft(one: DeployContext) -> Deployment:
         assert proved.release
-        builder = ctx.builder()
+        builder = one.builder()
         return builder.deployment(
             **proved.model_dump(
                 include={"release", "version", "mirror", "spread_s", "annotations"}
@@ -43,7 +44,7 @@ async def promote(
         )
 
     if isinstance(how, Waiting):
-        return await commands.publish_and_confirm(ctx, draft(), how)
+        return await commands.send(ctx, [draft(one) for one in ctx.each()], how)
     return await run.in_waves(ctx, draft, how, lambda _: contextlib.nullcontext())
 
 
@@ -51,7 +52,7 @@ def _proved_serving(source: DeployContext, deployment: Deployment) -> Serving:
     """What a canary serves. Raises unless one has passed, and none that is online has not."""
     devices = source.view.addressed(source.target)
     outcomes = [
-        device_outcome(device, deployment, source.signer.id, "active") for device in devices
+        device_outcome(device, deployment, source.signer.ids, "active") for device in devices
     ]
     unproved = f"{source.target} has not proved version {deployment.version} of {source.model}"
     if doubts := in_states(outcomes, DeviceState.FAILED) or in_states(

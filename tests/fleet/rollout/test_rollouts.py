@@ -221,7 +221,7 @@ def test_interrupted_rollout_goes_on_from_another_machine(
     until(lambda: touched(fleet, "v2"))
     first.send_signal(how)
     assert first.wait(30) == (130 if how == signal.SIGINT else -how)
-    assert bool(retained(fleet, "pending/#")) == (how == signal.SIGKILL)
+    until(lambda: not retained(fleet, "pending/#"))
     step = deployments(fleet)[f"devices/{touched(fleet, 'v2')[0]}"]
     assert "rollout of m v2 to all: unfinished" in fleet.cli("status").stdout
 

@@ -108,7 +108,7 @@ def test_only_a_free_online_device_that_can_be_rolled_back_is_queued(board, depl
 )
 def test_device_passes_after_probation_with_fresh_health_within_the_limits(limits, report, state):
     step = steps.forward_step(final(**limits), "d", 1, ())
-    assert waves.wave_result(device(has=step, **report), step, "ours").state == state
+    assert waves.wave_result(device(has=step, **report), step, ("ours",)).state == state
 
 
 def test_halt_restores_what_the_device_had_or_removes_the_model():

@@ -2,24 +2,33 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
+from modeldrop.fleet.broker.keys import release_keys
 from modeldrop.fleet.broker.view import View, watch
 from modeldrop.fleet.rollout.steps import Steps
-from modeldrop.fleet.snapshot import unverified_by_target
-from modeldrop.protocol.deployment import REMOVE, SERVE, Deployment, winner
+from modeldrop.protocol.deployment import (
+    REMOVE,
+    SERVE,
+    Deployment,
+    Ranked,
+    newest_by_target,
+    winner,
+)
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.topics import ALL, narrowness
+
+_LOST = "the broker has lost this deployment"
 
 
 @dataclass(frozen=True)
 class Entry:
     """`state` is `current`, `pinned`, `outranked` (by a newer push to all), `earlier`, `removed`,
-    `withdrawn`, `rolling_out` or `halted`."""
+    `withdrawn`, `rolling_out`, `halted`, or `on_devices`: they say that they have it, the broker
+    does not, and it could not be verified."""
 
     target: str
     state: str
@@ -37,19 +46,45 @@ class Entry:
 
 async def history(config: Config, model: str) -> list[Entry]:
     """Widest target first, and within it the newest first."""
-    keys = load_trusted_keys(config.trust)
-    async with connect(config) as connection, watch(connection, model=model) as view:
+    trust = bool(config.admin)
+    async with connect(config) as connection, watch(connection, model=model, trust=trust) as view:
         view.require_complete()
-        signers = {claim.deployment.target: claim.key_id for claim in view.claims(model, keys)}
-        entries = [*_rollouts(view, model, signers), *_deployments(view, model, signers)]
+        keys = release_keys(view)
+        newest: dict[str, Ranked] = {
+            seen.deployment.target: seen for seen in view.unverified(model)
+        }
+        differences = view.differences(keys, model)
+        held = newest_by_target(d.claim for d in differences if d.claim)
+        newest |= held
+        signers = {
+            claim.deployment.target: claim.key_id
+            for claim in view.claims(model, keys)
+            if (shown := newest.get(claim.deployment.target))
+            and shown.deployment == claim.deployment
+        }
+        entries = [
+            *(
+                Entry(d.target, "on_devices", d.sequence, "", d.version, None, len(d.devices), None)
+                for d in differences
+                if not d.claim
+            ),
+            *_rollouts(view, newest, signers),
+            *_deployments(view, newest, signers),
+        ]
+        lost = {(target, claim.deployment.sequence) for target, claim in held.items()}
+        entries = [
+            replace(e, reason=_LOST)
+            if e.state == "on_devices" or (e.target, e.sequence) in lost
+            else e
+            for e in entries
+        ]
         if not entries:
             known = ", ".join(sorted(name for name, some in view.desired.items() if some)) or "none"
             raise Rejected(Code.NOT_FOUND, f"no deployment names {model} (models: {known})")
         return sorted(entries, key=lambda entry: (narrowness(entry.target), entry.target))
 
 
-def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    newest = unverified_by_target(view, model)
+def _deployments(view: View, newest: dict[str, Ranked], signers: dict[str, str]) -> Iterator[Entry]:
     for target, seen in newest.items():
         d = seen.deployment
         if d.is_step:
@@ -70,8 +105,8 @@ def _deployments(view: View, model: str, signers: dict[str, str]) -> Iterator[En
             yield entry(state, *when, *what, serving[past.release], annotations=notes)
 
 
-def _rollouts(view: View, model: str, signers: dict[str, str]) -> Iterator[Entry]:
-    for target, steps in Steps.by_target(unverified_by_target(view, model)).items():
+def _rollouts(view: View, newest: dict[str, Ranked], signers: dict[str, str]) -> Iterator[Entry]:
+    for target, steps in Steps.by_target(newest).items():
         if d := next(iter((steps.back or steps.forward).values()), None):
             halt = steps.halt()
             version, release = (halt.version, halt.release) if halt else (d.version, d.release)

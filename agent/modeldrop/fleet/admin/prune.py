@@ -113,6 +113,8 @@ class _Pruner:
                 reported.update([serving.release] if serving else [])
                 if update and update.release and update.phase == "fetching":
                     reported.add(update.release)
+        for _, envelope in self._view.held(model):
+            reported.update(past.release for past in peek(envelope).releases())
         kept: set[str] = set()
         # What a device serves may have come from a mirror, or be long gone from the broker.
         for release in wanted | (reported & self._sizes[model].keys()):

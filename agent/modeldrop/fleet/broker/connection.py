@@ -28,13 +28,18 @@ class Connection:
     """Make one with `connect`."""
 
     def __init__(
-        self, config: Config, brokers: Sequence[Endpoint], session: str | None = None
+        self,
+        config: Config,
+        brokers: Sequence[Endpoint],
+        session: str | None = None,
+        will_clears: str | None = None,
     ) -> None:
         self.config, self.topics = config, Topics(config.prefix)
         self.name = secrets.token_hex(6)
         persistent_name = session and f"{session}-{digest_of(config.prefix.encode())[:8]}"
         client_id = f"modeldrop-{persistent_name or self.name}"
-        options = ClientOptions.of(brokers, client_id, persistent=bool(session))
+        will = (lambda: (will_clears, b"")) if will_clears else None
+        options = ClientOptions.of(brokers, client_id, persistent=bool(session), will=will)
         self.session = Session(
             config, options, self._on_message, max_payload_bytes=MAX_PACKET_BYTES
         )
@@ -164,14 +169,16 @@ async def connect(
     *,
     for_jobs: bool = False,
     session: str | None = None,
+    will_clears: str | None = None,
     handler: Handler = lambda address, message: None,
 ) -> AsyncIterator[Connection]:
     """The first connection must succeed. After that it reconnects by itself.
 
-    A named `session` outlives it, and what that has kept goes to `handler` at once.
+    A named `session` outlives it, and what that has kept goes to `handler` at once. The broker
+    clears the topic `will_clears` if the connection ends without being closed.
     """
     check_credentials(config)
-    connection = Connection(config, config.brokers(updates=not for_jobs), session)
+    connection = Connection(config, config.brokers(updates=not for_jobs), session, will_clears)
     with connection.handling(handler):
         await connection.session.connect()
         running = asyncio.create_task(connection.session.run())

@@ -54,7 +54,7 @@ def find_differences(
     for device in devices:
         report = device.models.get(model)
         for target, sequence in report.seen.items() if report else ():
-            if target not in device.targets or sequence <= _sequence(on_broker, target):
+            if sequence <= _sequence(on_broker, target) or target not in device.targets:
                 continue
             if sequence <= _sequence(verified, target):
                 d = verified[target].deployment

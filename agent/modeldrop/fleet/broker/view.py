@@ -86,7 +86,8 @@ class View:
         self._read: set[str] = set()
         self._event_sources: set[str] = set()
         self.refusals: dict[tuple[str, str | None], Event] = {}
-        """The latest of them, by the device and the digest of the envelope that it refused."""
+        """By the device and the envelope's digest, for the models given to `keep_refusals`."""
+        self._deploying: set[str] = set()
         self.on_event: Callable[[Event], None] = lambda event: None
         self._changed = asyncio.Event()
         self._listed_on: Link | None = None
@@ -298,6 +299,9 @@ class View:
                 if seen := self._peeked[name, target]:
                     yield seen
 
+    def keep_refusals(self, model: str) -> None:
+        self._deploying.add(model)
+
     def require_complete(self) -> None:
         if self._gap:
             raise Unavailable(Code.INCOMPLETE_LISTING, self._gap)
@@ -343,7 +347,7 @@ class View:
                 event = Event.decode(message.payload[:MAX_REPORT_BYTES])
                 # Take the device's name from the topic, which the ACL guards, not the payload.
                 event = event.model_copy(update={"device": address.device})
-                if event.event == "refused" and event.model == self._scope.model:
+                if event.event == "refused" and event.model in self._deploying:
                     self.refusals[event.device, event.envelope] = event
                 self.on_event(event)
         elif address.kind in ("status", "health", "models") and is_name(address.device):

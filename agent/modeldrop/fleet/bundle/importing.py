@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from modeldrop.fleet.bundle.releases import Releases, WholeRelease
 from modeldrop.fleet.bundle.verifier import Verifier
 from modeldrop.fleet.deploy import publish
 from modeldrop.fleet.deploy.confirm import Waiting
+from modeldrop.fleet.deploy.lease import leased
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import Deployment
@@ -105,7 +106,7 @@ class _Import:
                 new | {m: whole[0].digest for m, whole in carried.items()}
             ).items():
                 if release:
-                    lease = publish.leased(self._connection, Signer.of((), {}), model, release)
+                    lease = leased(self._connection, Signer.of((), {}), model, release)
                     await leases.enter_async_context(lease)
             await self._check_absent_releases(changes)
             self._give_notes(changes)
@@ -240,14 +241,14 @@ class _Import:
                     there.update(unknown)
                     continue
             fresh |= dict.fromkeys(unknown)
-        return await _upload_blobs(
+        return await publish.upload_blobs(
             connection, model, {n: sizes[n] for n in fresh}, self._bundle.read_blob, self._notify
         )
 
     async def _publish(self, entries: Sequence[Entry], standing: Sequence[Entry]) -> None:
         if self._view.uses_model_list:
             for model in sorted({deployment.model for deployment in _deployments(standing)}):
-                await publish._add_to_model_list(self._view, model)
+                await publish.add_to_model_list(self._view, model)
         for kind in KINDS:
             await self._retain(
                 {e.topic(self._topics): e for e in entries if type(e.document) is kind}
@@ -317,24 +318,3 @@ async def _pull(connection: Connection, model: str, digests: Iterable[str]) -> N
             async with connection.deadline():
                 if await anext(blobs, None) is None:
                     return
-
-
-async def _upload_blobs(
-    connection: Connection,
-    model: str,
-    sizes: dict[str, int],
-    read: Callable[[str], bytes],
-    notify: Notify,
-) -> int:
-    total, done = sum(sizes.values()), 0
-
-    async def send(digest: str) -> None:
-        nonlocal done
-        await connection.retain(connection.topics.blob(model, digest), read(digest))
-        done += sizes[digest]
-        notify(Notice("upload", "uploading", done=done, total=total))
-
-    await publish.for_each(sizes, send, 8)
-    # On MQTT 3.1.1 a broker acknowledges what its ACL or its size limit makes it drop.
-    await _pull(connection, model, sorted(sizes, key=sizes.__getitem__)[-1:])
-    return total

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal, Self
 
@@ -16,11 +16,13 @@ from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.phases import REFUSED, SERVING, Phase
 from modeldrop.protocol.schema import digest_of
-from modeldrop.protocol.status import Event, ModelStatus, Progress
+from modeldrop.protocol.status import ModelStatus, Progress, Update
 from modeldrop.protocol.topics import narrowness
 
 Until = Literal["serving", "active"]
 Repair = Callable[[], Awaitable[None]]
+
+_BADNESS = {"unconfirmed": 1, "failed": 2, "halted": 3}
 
 
 class DeviceState(StrEnum):
@@ -33,6 +35,7 @@ class DeviceState(StrEnum):
     """It follows a newer deployment."""
     WAITING = "waiting"
     OFFLINE = "offline"
+    """Also a device that holds updates for now, with the code `update_held`."""
 
     # Only in rollouts
     QUEUED = "queued"
@@ -67,7 +70,8 @@ class DeviceOutcome:
 class Outcome:
     """`state` is `done`, `published` (nobody was waited for), `failed` or `unconfirmed`.
 
-    A rollout adds `planned` and `halted`.
+    A rollout adds `halted`, a dry run `planned`, and a bundle `written`. Several targets stand in
+    `target` with commas between them, and `version` and `release` are None if theirs differ.
     """
 
     state: str
@@ -84,6 +88,20 @@ class Outcome:
         d, by_name = deployment, tuple(sorted(devices, key=lambda device: device.device))
         waves = d.rollout.waves if d.rollout else ()
         return cls(state, d.model, d.target, d.sequence, d.version, d.release, by_name, waves)
+
+    @classmethod
+    def together(cls, outcomes: Sequence[Self]) -> Self:
+        """Of one command's targets. The worst of their states is its state."""
+        worst = max(outcomes, key=lambda outcome: _BADNESS.get(outcome.state, 0))
+        devices = {d.device: d for outcome in (*outcomes, worst) for d in outcome.devices}
+        same = len({outcome.release for outcome in outcomes}) == 1
+        return replace(
+            worst,
+            target=",".join(outcome.target for outcome in outcomes),
+            version=worst.version if same else None,
+            release=worst.release if same else None,
+            devices=tuple(device for _, device in sorted(devices.items())),
+        )
 
 
 class DeploymentError(ModeldropError):
@@ -113,23 +131,47 @@ def check_timeout(seconds: float) -> None:
         raise Rejected(Code.BAD_INPUT, f"a timeout is 0 seconds or more, not {seconds}")
 
 
+def untrusting(device: Device, key_ids: tuple[str, ...] | None) -> DeviceOutcome | None:
+    """The outcome of a device that trusts none of the keys. One that is away may yet do so."""
+    if not key_ids or not device.status or any(name in device.status.keys for name in key_ids):
+        return None
+    state = DeviceState.FAILED if device.state == "online" else DeviceState.OFFLINE
+    why = f"it does not trust key {' or '.join(key_ids)}"
+    return DeviceOutcome(device.name, state, None, Code.UNTRUSTED_KEY, why)
+
+
+def away(device: Device, model: str | None) -> DeviceOutcome | None:
+    """The outcome of a device that is offline, or that holds an update of `model` already."""
+    if device.state != "online":
+        return DeviceOutcome(
+            device.name, DeviceState.OFFLINE, detail="it catches up once it is back"
+        )
+    report = device.models.get(model or "")
+    if report and report.update and report.update.code == Code.UPDATE_HELD:
+        why = report.update.detail
+        return DeviceOutcome(device.name, DeviceState.OFFLINE, None, Code.UPDATE_HELD, why)
+    return None
+
+
+def kept_by(device: Device, other: Deployment | Update) -> DeviceOutcome:
+    """The outcome of a device that follows another deployment."""
+    what = f"version {other.version}" if other.version else "a removal"
+    state = DeviceState.PINNED if other.pin else DeviceState.OUTRANKED
+    how = "is pinned to" if other.pin else "has moved on to"
+    return DeviceOutcome(device.name, state, detail=f"{other.target} {how} {what}")
+
+
 def device_outcome(
-    device: Device, deployment: Deployment, key_id: str | None, until: Until
+    device: Device, deployment: Deployment, key_ids: tuple[str, ...] | None, until: Until
 ) -> DeviceOutcome:
-    """Where one device stands with one deployment."""
+    """Where one device stands with one deployment, which `key_ids` signed."""
     report, name = device.models.get(deployment.model) or ModelStatus(), device.name
     update, serving = report.update, report.serving
     pending = DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
     if report.seen.get(deployment.target, -1) < deployment.sequence:
-        if (
-            pending == DeviceState.WAITING
-            and key_id
-            and device.status
-            and key_id not in device.status.keys
-        ):
-            why = f"it does not trust key {key_id}"
-            return DeviceOutcome(name, DeviceState.FAILED, None, Code.UNTRUSTED_KEY, why)
-        return DeviceOutcome(name, pending)
+        return untrusting(device, key_ids) or DeviceOutcome(name, pending)
+    if update and update.code == Code.UPDATE_HELD:
+        pending = DeviceState.OFFLINE
     if deployment.action == WITHDRAW:
         # The device goes on to the claim that this uncovers, unless a narrower pin holds it.
         if update is None or (
@@ -143,13 +185,7 @@ def device_outcome(
         return DeviceOutcome(name, pending)
     same_release = update.release == deployment.release
     if update.sequence != deployment.sequence and not same_release:
-        what = f"version {update.version}" if update.version else "a removal"
-        state, how = (
-            (DeviceState.PINNED, "is pinned to")
-            if update.pin
-            else (DeviceState.OUTRANKED, "has moved on to")
-        )
-        return DeviceOutcome(name, state, detail=f"{update.target} {how} {what}")
+        return kept_by(device, update)
     state, detail = pending, update.detail
     if update.phase in REFUSED:
         state = DeviceState.FAILED
@@ -201,26 +237,21 @@ class ProgressReporter:
 
 
 class Confirmation:
-    """Make it before the deployment is published, so that no refusal is missed.
-
-    The devices in `left_out` are listed as given there, and decide nothing.
-    """
+    """The devices in `left_out` are listed as given there, and decide nothing."""
 
     def __init__(
         self,
         view: View,
         deployment: Deployment,
-        key_id: str,
+        key_ids: tuple[str, ...],
         notify: Notify,
         left_out: Mapping[str, DeviceOutcome] | None = None,
     ) -> None:
-        self._view, self._deployment, self._key_id = view, deployment, key_id
+        self._view, self._deployment, self._key_ids = view, deployment, key_ids
         self._reporter, self._left_out = (
             ProgressReporter(view, deployment.model, notify),
             left_out or {},
         )
-        self._refusals: dict[tuple[str, str | None], Event] = {}
-        view.on_event = self._on_event
 
     async def wait(
         self, envelope: bytes, waiting: Waiting, repair: Repair | None = None
@@ -284,6 +315,8 @@ class Confirmation:
             else f"no device of {self._deployment.target} has reported (`status` lists them). It "
             "stays published for any that does; if the name is wrong, `withdraw` it"
         )
+        if held := next((d for d in devices if d.code == Code.UPDATE_HELD), None):
+            why += f"; {held.device} holds it: {held.detail}"
         raise DeploymentError(
             Code.TIMEOUT,
             f"after {waiting.timeout_s:g} s, {why}",
@@ -291,15 +324,38 @@ class Confirmation:
         )
 
     def _device_outcome(self, device: Device, envelope: str, until: Until) -> DeviceOutcome:
-        if refusal := self._refusals.get((device.name, envelope)):
+        if refusal := self._view.refusals.get((device.name, envelope)):
             return DeviceOutcome(
                 device.name, DeviceState.FAILED, None, refusal.code, refusal.detail
             )
-        return device_outcome(device, self._deployment, self._key_id, until)
-
-    def _on_event(self, event: Event) -> None:
-        if event.event == "refused" and event.model == self._deployment.model:
-            self._refusals[event.device, event.envelope] = event
+        return device_outcome(device, self._deployment, self._key_ids, until)
 
     def _outcome(self, state: str, devices: tuple[DeviceOutcome, ...]) -> Outcome:
         return Outcome.of(self._deployment, state, (*devices, *self._left_out.values()))
+
+
+async def all_confirmed(waits: Iterable[Awaitable[Outcome]]) -> Outcome:
+    """Wait for every target, so that one's failure does not hide what became of the others."""
+
+    async def settle(wait: Awaitable[Outcome]) -> Outcome | DeploymentError:
+        try:
+            return await wait
+        except DeploymentError as error:
+            return error
+
+    tasks = [asyncio.ensure_future(settle(wait)) for wait in waits]
+    try:
+        return concluded(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def concluded(results: Sequence[Outcome | DeploymentError]) -> Outcome:
+    """The outcome of all the targets. Raises the worst of their errors."""
+    outcome = Outcome.together([r if isinstance(r, Outcome) else r.outcome for r in results])
+    for error in results:
+        if isinstance(error, DeploymentError) and error.outcome.state == outcome.state:
+            where = f"{error.outcome.target}: " if len(results) > 1 else ""
+            raise DeploymentError(error.code, where + error.message, outcome)
+    return outcome

@@ -16,6 +16,7 @@ from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates,
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.schema import first_problem
+from modeldrop.protocol.status import Serving
 from modeldrop.protocol.topics import ALL
 
 _MAX_VERSIONS = 256
@@ -31,23 +32,29 @@ class DeploymentBuilder:
     failed: frozenset[str]
     versions: dict[str, str]
     interface_since: int
+    said_to_serve: tuple[tuple[str, Serving], ...] = ()
+    """By device, what serves under a deployment that the broker lacks and nobody can verify."""
 
     @classmethod
-    def read(cls, view: View, signer: Signer, target: str, model: str) -> Self:
+    def read(cls, view: View, signer: Signer, target: str, model: str, outrank: int = 0) -> Self:
         claims = sorted(view.claims(model, signer.trusted), key=lambda claim: claim.order_key)
         devices = view.addressed(target)
         covering = (
             devices[0].targets if devices and target.startswith("devices/") else (ALL, target)
         )
         deployments = [claim.deployment for claim in claims]
+        unverified = (d for d in view.differences(signer.trusted, model) if not d.claim)
+        ahead = {name for d in unverified if d.sequence > outrank for name in d.devices}
+        reports = ((name, view.devices[name].models[model]) for name in sorted(ahead))
         return cls(
             target,
             model,
-            max([time.time_ns() // 1_000_000, *(d.sequence + 1 for d in deployments)]),
+            max([time.time_ns() // 1_000_000, outrank + 1, *(d.sequence + 1 for d in deployments)]),
             winner(claims, covering),
             failed_releases(devices, model),
             {version: content for d in deployments for version, content in d.versions.items()},
             max((d.gates.interface_since for d in deployments if d.target in covering), default=0),
+            tuple((name, report.serving) for name, report in reports if report.serving),
         )
 
     def releases(self) -> list[ReleaseRef]:
@@ -76,6 +83,8 @@ class DeploymentBuilder:
     ) -> Deployment:
         since = self.sequence if allow_interface_change else self.interface_since
         fields.setdefault("versions", self.versions)
+        if (version := fields.get("version")) in fields["versions"].keys() - self.versions.keys():
+            self._check_version_is_free(version, fields["release"])
         try:
             return Deployment(
                 target=self.target,
@@ -88,6 +97,17 @@ class DeploymentBuilder:
         except ValidationError as error:
             raise Rejected(Code.BAD_INPUT, first_problem(error)) from None
 
+    def _check_version_is_free(self, version: str | None, release: str) -> None:
+        for device, serving in self.said_to_serve:
+            if serving.version == version and serving.release != release:
+                raise Rejected(
+                    Code.CONFLICT,
+                    f"{device} says that it serves another release as version {version} of "
+                    f"{self.model}, under a deployment that the broker has lost: choose a new "
+                    "version. If it is the same model, or the device is wrong, add --outrank "
+                    f"{self.sequence}",
+                )
+
 
 def failed_releases(devices: Iterable[Device], model: str) -> frozenset[str]:
     """Those that the devices refused, and that none of them serves."""
@@ -95,6 +115,14 @@ def failed_releases(devices: Iterable[Device], model: str) -> frozenset[str]:
     refused = {r.update.release for r in reports if r.update and r.update.phase in REFUSED}
     served = {r.serving.release for r in reports if r.serving}
     return frozenset(filter(None, refused - served))
+
+
+def date_of(sequence: int) -> str:
+    """The day on which a clock gives this sequence."""
+    try:
+        return datetime.fromtimestamp(sequence / 1000, UTC).date().isoformat()
+    except (ValueError, OverflowError, OSError):
+        return "no date that a clock gives"
 
 
 def issued_now() -> str:

@@ -52,14 +52,15 @@ async def checked_release(
     """Whatever would stop the release is raised here, before anything is published."""
     if not (inputs.encrypt or deploy_options.allow_unencrypted):
         await check_plain_is_meant(ctx)
-    reported = (d.status.platform() for d in ctx.view.addressed(ctx.target) if d.status)
+    reported = (d.status.platform() for d in ctx.devices() if d.status)
     platforms = list({p.encode(): p for p in reported if p}.values())
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
         stays_open = _serves_open_sizes(ctx) and not deploy_options.allow_interface_change
         built = await pack(inputs, ctx.model, platforms, Path(scratch), ctx.notify, stays_open)
-        if built.interface and not deploy_options.allow_interface_change:
-            check_interface(ctx, built.interface)
-        sign(deployment_of(ctx, built, deploy_options), *ctx.signer.keys)
+        for one in ctx.each():
+            if built.interface and not deploy_options.allow_interface_change:
+                check_interface(one, built.interface)
+            sign(deployment_of(one, built, deploy_options), *ctx.signer.keys)
         check_chain(ctx, second_model(built.release.recipe))
         name_unready_devices(ctx, built.release)
         yield built
@@ -73,11 +74,8 @@ async def check_plain_is_meant(ctx: DeployContext) -> None:
     last = max(released, key=lambda deployment: deployment.sequence, default=None)
     if not (last and last.release) or last.mirror:
         return
-    connection = ctx.view.connection
     try:
-        async with connection.deadline():
-            blobs = await connection.blobs.read(ctx.model, [last.release])
-        encryption = Release.decode(blobs[last.release]).encryption
+        encryption = Release.decode(await ctx.read_blob(last.release)).encryption
     except ModeldropError:
         return  # Pushing again is the remedy for a lost blob.
     if encryption:
@@ -90,7 +88,7 @@ async def check_plain_is_meant(ctx: DeployContext) -> None:
 
 
 def _serves_open_sizes(ctx: DeployContext) -> bool:
-    reports = (device.models.get(ctx.model) for device in ctx.view.addressed(ctx.target))
+    reports = (device.models.get(ctx.model) for device in ctx.devices())
     inputs = (each for r in reports if r and r.serving for each in r.serving.inputs)
     return any(isinstance(shape := each.get("shape"), list) and -1 in shape[1:] for each in inputs)
 
@@ -99,7 +97,7 @@ def check_chain(ctx: DeployContext, second: str | None) -> None:
     """Devices check this too, since what they serve may change before the release reaches them."""
     refuse_cycle(ctx.model, second, lambda _: None)
     without = []
-    for device in ctx.view.addressed(ctx.target) if second else ():
+    for device in ctx.devices() if second else ():
         seconds = {name: m.serving.then for name, m in device.models.items() if m.serving}
         refuse_cycle(ctx.model, second, seconds.get, f" on {device.name}")
         without += [] if second in seconds else [device.name]
@@ -112,7 +110,7 @@ def check_chain(ctx: DeployContext, second: str | None) -> None:
 def name_unready_devices(ctx: DeployContext, release: Release) -> None:
     """A version number would not tell, so this goes by what each device announces."""
     devices: dict[str, list[str]] = {}
-    for device in ctx.view.addressed(ctx.target):
+    for device in ctx.devices():
         if device.status and (effect := _if_unready(release, device.status)):
             devices.setdefault(effect, []).append(device.name)
     for effect, names in devices.items():

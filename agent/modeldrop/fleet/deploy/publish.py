@@ -3,60 +3,30 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from modeldrop.fleet.broker.connection import STEP_TIMEOUT_S, Connection
 from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.deploy.confirm import Repair
 from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.lease import leased
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.release.build import BuiltRelease
 from modeldrop.fleet.release.mirror import fill_mirror
-from modeldrop.protocol.deployment import Deployment, Lease
+from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.model_list import MAX_LISTED_MODELS, ModelList
 from modeldrop.protocol.release import Release, decode_index
 from modeldrop.protocol.signing import sign, verify
-from modeldrop.transport.mqtt import codec
 
 T = TypeVar("T")
 
-LEASE_S = 3600
 _UPLOADS_AT_ONCE = 8
 _DOTS = "; on RabbitMQ and NATS, use no '.' in a name"
 _READ_BACK_S = STEP_TIMEOUT_S / 6
-
-
-@contextlib.asynccontextmanager
-async def leased(
-    connection: Connection, signer: Signer, model: str, release: str
-) -> AsyncIterator[None]:
-    """Keep `prune` off the model's blobs until a deployment reaches them."""
-    topic = connection.topics.pending(model, release)
-
-    async def take() -> None:
-        lease = Lease(model=model, release=release, expires=time.time() + LEASE_S)
-        props = codec.properties(expiry_s=LEASE_S)
-        await connection.retain(topic, sign(lease, *signer.keys), props)
-
-    async def renew() -> None:
-        while True:
-            await asyncio.sleep(LEASE_S / 4)
-            with contextlib.suppress(ModeldropError):
-                await take()
-
-    await take()
-    renewing = asyncio.create_task(renew())
-    try:
-        yield
-    finally:
-        renewing.cancel()
-        with contextlib.suppress(ModeldropError, TimeoutError):  # then it expires
-            async with asyncio.timeout(5):
-                await connection.retain(topic, b"")
 
 
 async def reachable(connection: Connection, model: str, release: str) -> set[str]:
@@ -102,22 +72,31 @@ async def upload(
     digests: Collection[str],
     notify: Notify,
 ) -> int:
-    """Return how many bytes were sent."""
-    blobs = built.chunks.blobs
-    total, done = sum(blobs[digest].size for digest in digests), 0
+    sizes = {digest: built.chunks.blobs[digest].size for digest in digests}
+    return await upload_blobs(connection, model, sizes, built.chunks.read, notify)
+
+
+async def upload_blobs(
+    connection: Connection,
+    model: str,
+    sizes: Mapping[str, int],
+    read: Callable[[str], bytes],
+    notify: Notify,
+) -> int:
+    """Send them in the order of `sizes`, and return how many bytes that was."""
+    total, done = sum(sizes.values()), 0
 
     async def send(digest: str) -> None:
         nonlocal done
-        data = built.chunks.read(digest)
-        await connection.retain(connection.topics.blob(model, digest), data)
-        done += len(data)
+        await connection.retain(connection.topics.blob(model, digest), read(digest))
+        done += sizes[digest]
         notify(Notice("upload", "uploading", done=done, total=total))
 
-    await for_each(digests, send, _UPLOADS_AT_ONCE)
-    if not digests:
+    await for_each(sizes, send, _UPLOADS_AT_ONCE)
+    if not sizes:
         return 0
     # On MQTT 3.1.1 a broker acknowledges what its ACL or its size limit makes it drop.
-    largest = max(digests, key=lambda digest: blobs[digest].size)
+    largest = max(sizes, key=sizes.__getitem__)
     try:
         async with connection.deadline():
             await connection.blobs.read(model, [largest])
@@ -126,12 +105,21 @@ async def upload(
             raise
         raise Rejected(
             Code.BROKER_REFUSED,
-            f"the broker did not keep a blob of {blobs[largest].size} bytes: it must allow "
+            f"the broker did not keep a blob of {sizes[largest]} bytes: it must allow "
             "retained messages of that size, and let this user write and read "
             + connection.topics.blob("+", "+")
             + (_DOTS if "." in model else ""),
         ) from None
     return total
+
+
+async def put_in_mirror(
+    ctx: DeployContext, built: BuiltRelease, deploy_options: DeploymentOptions
+) -> None:
+    folder, url = deploy_options.mirror_dir, deploy_options.mirror
+    assert folder
+    await asyncio.to_thread(fill_mirror, built, folder)
+    ctx.note(f"devices fetch it once the files in {folder} are at {url}/")
 
 
 @contextlib.asynccontextmanager
@@ -145,18 +133,22 @@ async def release_uploaded(
     """Put the release on the broker under a lease, or in the mirror's folder."""
     connection, model = ctx.view.connection, ctx.model
     if deploy_options.mirror_dir:
-        await asyncio.to_thread(fill_mirror, built, deploy_options.mirror_dir)
-        folder, url = deploy_options.mirror_dir, deploy_options.mirror
-        ctx.note(f"devices fetch it once the files in {folder} are at {url}/")
+        await put_in_mirror(ctx, built, deploy_options)
         yield None
         return
     blobs = built.chunks.blobs
 
+    repaired = False
+
     async def repair() -> None:
+        nonlocal repaired
+        if repaired:  # for another of the command's targets
+            return
+        repaired = True
         ctx.note("a device misses a blob, so the whole release is uploaded")
         await upload(connection, model, built, list(blobs), ctx.notify)
 
-    async with leased(connection, ctx.signer, model, built.digest):
+    async with leased(connection, ctx.signer, model, built.digest) as was_interrupted:
         if not sent_before:
             earlier = [past.release for past in ctx.builder().releases() if not past.mirror]
             # Pushing a release again is how one repairs it, so then every blob is uploaded.
@@ -164,10 +156,13 @@ async def release_uploaded(
             there = await already_there(connection, model, seed_releases)
             fresh = [digest for digest in blobs if digest not in there]
             await upload(connection, model, built, fresh, ctx.notify)
+            # While the lease was away, `prune` may have cleared what no deployment reaches yet.
+            if was_interrupted():
+                await upload(connection, model, built, list(blobs), ctx.notify)
         yield repair
 
 
-async def _add_to_model_list(view: View, model: str) -> None:
+async def add_to_model_list(view: View, model: str) -> None:
     """Tell late devices which deployments to ask for.
 
     Every name that the list was seen to have is kept, so concurrent pushes lose none.
@@ -201,8 +196,9 @@ async def publish(view: View, signer: Signer, deployment: Deployment) -> bytes:
     target, model, envelope = deployment.target, deployment.model, sign(deployment, *signer.keys)
     own = verify(envelope, target=target, model=model, keys=signer.trusted)
     topic = view.connection.topics.desired(target, model)
+    view.keep_refusals(model)
     if view.uses_model_list:
-        await _add_to_model_list(view, model)
+        await add_to_model_list(view, model)
     ends, overwritten = 0.0, envelope
     while (shown := view.desired.get(model, {}).get(target, b"")) != envelope:
         with contextlib.suppress(Rejected):

@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from modeldrop.config.keys import load_private_key
+from modeldrop.fleet.broker.device import Device
+from modeldrop.fleet.broker.keys import fleet_chain
+from modeldrop.fleet.broker.view import View
+from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import SigningKey, TrustedKey, TrustedKeys, key_id
 
 Key = str | os.PathLike[str] | SigningKey
@@ -28,6 +32,8 @@ class Signer:
     ids: tuple[str, ...]
     trusted: TrustedKeys
     """These keys and the operator's others. What any other key signed is never signed again."""
+    of_fleet: frozenset[str] = frozenset()
+    """The ids of the release keys in the latest version of the fleet's keys."""
 
     @classmethod
     def of(cls, keys: Iterable[SigningKey], others: TrustedKeys) -> Self:
@@ -35,6 +41,22 @@ class Signer:
         own = {name: TrustedKey(key.public_key()) for name, key in by_id.items()}
         return cls(tuple(by_id.values()), tuple(by_id), {**others, **own})
 
-    @property
-    def id(self) -> str:
-        return self.ids[0]
+    def within(self, view: View) -> Self:
+        """With the release keys of the fleet, and without those that it has revoked."""
+        if (chain := fleet_chain(view)) is None:
+            return self
+        if revoked := sorted(chain.revoked.intersection(self.ids)):
+            raise Rejected(
+                Code.UNTRUSTED_KEY, f"key {revoked[0]} is revoked, so nothing was signed with it"
+            )
+        trusted, of_fleet = chain.release_keys(self.trusted), frozenset(chain.release_keys({}))
+        return replace(self, trusted=trusted, of_fleet=of_fleet)
+
+    def reaches(self, device: Device) -> bool:
+        """Whether it trusts one of the keys, or will once it has the fleet's latest keys."""
+        status = device.status
+        coming = self.of_fleet if status and status.managed else ()
+        return not status or any(name in status.keys or name in coming for name in self.ids)
+
+    def __str__(self) -> str:
+        return f"key {' or '.join(self.ids)}"

@@ -119,7 +119,7 @@ async def _roll_out(
     draft = item.draft or (item.resumed and item.resumed.model_copy(update=whole))
     assert plan and draft
     options = RolloutOptions(plan, waiting.timeout_s, table.min_devices, dry_run)
-    return await in_waves(ctx, lambda: draft, options, lambda _: contextlib.nullcontext(repair))
+    return await in_waves(ctx, lambda _: draft, options, lambda _: contextlib.nullcontext(repair))
 
 
 @contextlib.asynccontextmanager
@@ -213,7 +213,7 @@ class _Applying:
             reached = {device.name for device in item.devices}
             others = (d.name for d in ctx.view.addressed(ctx.target) if d.name not in reached)
             left_out = {name: DeviceOutcome(name, DeviceState.OUTRANKED) for name in others}
-        confirmation = Confirmation(ctx.view, deployment, ctx.signer.id, ctx.notify, left_out)
+        confirmation = Confirmation(ctx.view, deployment, ctx.signer.ids, ctx.notify, left_out)
         self._unconfirmed.append((confirmation, envelope, self._repair(item) if item else None))
 
     async def _confirm(self) -> None:

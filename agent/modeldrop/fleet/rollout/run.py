@@ -18,10 +18,12 @@ from modeldrop.fleet.deploy.confirm import (
     Repair,
     Waiting,
     check_timeout,
+    concluded,
     in_states,
     misses_a_blob,
 )
 from modeldrop.fleet.deploy.context import DeployContext, rollback_command
+from modeldrop.fleet.deploy.lease import leased
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.progress import Notice, ignore
 from modeldrop.fleet.release.build import ReleaseInputs
@@ -29,9 +31,10 @@ from modeldrop.fleet.rollout import steps, waves
 from modeldrop.fleet.rollout.steps import Steps
 from modeldrop.protocol.deployment import WITHDRAW, Claim, Deployment, RolloutPlan
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.status import Event
 from modeldrop.protocol.topics import ALL
 
+Draft = Callable[[DeployContext], Deployment]
+"""Makes the deployment for the whole of a target."""
 Upload = Callable[[Deployment | None], contextlib.AbstractAsyncContextManager[Repair | None]]
 """Makes the release reachable. It is given a step of the rollout that is being resumed."""
 
@@ -66,28 +69,55 @@ async def roll_out(
             if step and step.release != built.digest:
                 return contextlib.nullcontext()
             return publish.release_uploaded(
-                ctx, built, deploy_options, sent_before=step is not None
+                ctx, built, deploy_options, sent_before=bool(step and ctx.view.shows(step))
             )
 
         return await in_waves(
             ctx,
-            lambda: preflight.deployment_of(ctx, built, deploy_options),
+            lambda one: preflight.deployment_of(one, built, deploy_options),
             rollout_options,
             upload,
         )
 
 
 async def in_waves(
-    ctx: DeployContext,
-    draft: Callable[[], Deployment],
-    rollout_options: RolloutOptions,
-    upload: Upload,
+    ctx: DeployContext, draft: Draft, rollout_options: RolloutOptions, upload: Upload
 ) -> Outcome:
-    """Begin a rollout of what `draft` gives, or take over the unfinished one of that version."""
-    if ctx.target.startswith("devices/"):
+    """Roll out to one target after another. All are checked first, and a halt ends it."""
+    if any(one.target.startswith("devices/") for one in ctx.each()):
         raise Rejected(Code.BAD_INPUT, "waves need a group or all; for one device, use push")
     ctx.view.require_complete()
-    final_deployment = draft().model_copy(update={"rollout": rollout_options.plan})
+    orders = [
+        (
+            one,
+            replace(
+                rollout_options, plan=rollout_options.plan.model_copy(update={"target": one.target})
+            ),
+        )
+        for one in ctx.each()
+    ]
+    if ctx.more_targets and not rollout_options.dry_run:
+        for one, order in orders:
+            await _to_one_target(
+                replace(one, notify=ignore), draft, replace(order, dry_run=True), upload
+            )
+    results: list[Outcome | DeploymentError] = []
+    for one, order in orders:
+        try:
+            results.append(await _to_one_target(one, draft, order, upload))
+        except DeploymentError as error:
+            results.append(error)
+            if rest := [later.target for later, _ in orders[len(results) :]]:
+                ctx.note(f"the rollout to {', '.join(rest)} has not begun")
+            break
+    return concluded(results)
+
+
+async def _to_one_target(
+    ctx: DeployContext, draft: Draft, rollout_options: RolloutOptions, upload: Upload
+) -> Outcome:
+    """Begin a rollout of what `draft` gives, or take over the unfinished one of that version."""
+    final_deployment = draft(ctx).model_copy(update={"rollout": rollout_options.plan})
     existing = _existing_step(ctx, final_deployment)
     rollout = _Rollout(
         ctx,
@@ -98,7 +128,12 @@ async def in_waves(
         rollout.require_a_canary()
     if rollout_options.dry_run:
         return rollout.planned()
-    async with upload(existing) as repair:
+    async with contextlib.AsyncExitStack() as stack:
+        if (repair := await stack.enter_async_context(upload(existing))) is None:
+            # With no upload it has no lease yet, by which `status` knows that it is running.
+            release = (existing or final_deployment).release or ""
+            lease = leased(ctx.view.connection, ctx.signer, ctx.model, release)
+            await stack.enter_async_context(lease)
         if not existing:
             if other := (unfinished := Steps.read(ctx)).any_forward():
                 ctx.note(f"this halts the unfinished rollout of version {other.version}")
@@ -106,7 +141,9 @@ async def in_waves(
                     ctx, unfinished, f"version {final_deployment.version} came after it"
                 )
             rollout = _Rollout(
-                ctx, draft().model_copy(update={"rollout": rollout_options.plan}), rollout_options
+                ctx,
+                draft(ctx).model_copy(update={"rollout": rollout_options.plan}),
+                rollout_options,
             )
         return await rollout.run(repair)
 
@@ -115,7 +152,8 @@ def _existing_step(ctx: DeployContext, final_deployment: Deployment) -> Deployme
     """A deployment of this version's rollout, if that was interrupted or is done."""
     step, current = Steps.read(ctx).any_forward(), ctx.builder().current
     if step is None and current and current.deployment.target == ctx.target:
-        step = current.deployment if current.deployment.rollout else None
+        done = current.deployment
+        step = done if done.rollout and ctx.view.shows(done) else None
         # Other variants or samples make a new release of the same version.
         if step and step.release != final_deployment.release:
             return None
@@ -159,8 +197,6 @@ class _Rollout:
         self._claims: Mapping[str, Claim] = {}
         self._steps = Steps({}, {})
         self._devices: list[DeviceOutcome] = []
-        self._refusals: dict[tuple[str, str | None], Event] = {}
-        self._envelopes: set[str] = set()
         self._reporter = ProgressReporter(ctx.view, ctx.model, ctx.notify)
         self._repair: Repair | None = None
         self._refresh()
@@ -170,8 +206,17 @@ class _Rollout:
             raise Rejected(
                 Code.CONFLICT, f"nothing was published; {blocked[0].device}: {blocked[0].detail}"
             )
-        if not in_states(self._devices, DeviceState.QUEUED):
+        queued = {d.device for d in in_states(self._devices, DeviceState.QUEUED)}
+        for difference in self._ctx.unverified_differences():
+            if queued.intersection(difference.devices):
+                raise Rejected(
+                    Code.CONFLICT,
+                    f"nothing was published, since a halt could not bring back what serves. "
+                    f"{difference}. Push that release again, or name its key with --trust",
+                )
+        if not queued:
             held = in_states(self._devices, *_LEFT_OUT)
+            held += [d for d in self._devices if d.code == Code.UPDATE_HELD]
             why = f"{held[0].device}: {held[0].detail}" if held else "none is online"
             raise Rejected(
                 Code.CONFLICT if held else Code.NOT_FOUND,
@@ -195,7 +240,7 @@ class _Rollout:
         return self._outcome("planned", planned)
 
     async def run(self, repair: Repair | None) -> Outcome:
-        self._view.on_event, self._repair = self._on_event, repair
+        self._repair = repair
         for number in range(self._wave(), len(self._waves) + 1):
             await self._run_wave(number)
         return await self._finish()
@@ -260,19 +305,12 @@ class _Rollout:
             if step.target not in shown.get(ctx.model, ())
         }
         self._steps = Steps(forgotten | now.forward, now.back)
-        refused = {
-            device: event
-            for (device, envelope), event in self._refusals.items()
-            if envelope in self._envelopes
-        }
         self._devices = []
         for device in self._view.addressed(ctx.target):
             if step := self._steps.forward.get(device.name):
-                outcome = waves.wave_result(device, step, ctx.signer.id)
-                if event := refused.get(device.name):
-                    outcome = replace(
-                        outcome, state=DeviceState.FAILED, code=event.code, detail=event.detail
-                    )
+                outcome = waves.wave_result(device, step, ctx.signer.ids)
+                if refusal := steps.refusal_of(ctx, device.name, step):
+                    outcome = replace(refusal, wave=outcome.wave)
             else:
                 outcome = waves.eligibility(device, final_deployment, self._claims, ctx.signer)
             self._devices.append(outcome)
@@ -318,7 +356,9 @@ class _Rollout:
         silent = [
             outcome
             for outcome in in_states(members, DeviceState.OFFLINE)
-            if outcome.phase and self._view.devices[outcome.device].state != "stopped"
+            if outcome.phase
+            and outcome.code != Code.UPDATE_HELD
+            and self._view.devices[outcome.device].state != "stopped"
         ]
         return (
             silent
@@ -334,7 +374,7 @@ class _Rollout:
             )
             for n in names
         ]
-        self._envelopes |= await steps.publish_steps(self._ctx, forward)
+        await steps.publish_steps(self._ctx, forward)
 
     async def _halt(self, number: int) -> NoReturn:
         failed, earlier = in_states(self._devices, DeviceState.FAILED), self._steps.halt()
@@ -356,6 +396,8 @@ class _Rollout:
         behind = [
             outcome.device
             for outcome in in_states(returned, DeviceState.WAITING, DeviceState.FAILED)
+            # One that refuses our signatures never left what it had.
+            if not steps.refusal_of(self._ctx, outcome.device, back[outcome.device])
         ]
         raise DeploymentError(
             (failed[0].code if failed else None) or Code.CONFLICT,
@@ -387,9 +429,9 @@ class _Rollout:
         published = self._claims.get(ctx.target)
         if published and published.deployment.sequence == self._final.sequence:
             self._final = published.deployment
-        confirmation = Confirmation(self._view, self._final, ctx.signer.id, ignore, left_out)
+        confirmation = Confirmation(self._view, self._final, ctx.signer.ids, ignore, left_out)
         envelope = self._view.desired.get(ctx.model, {}).get(ctx.target, b"")
-        if not (published and published.deployment is self._final):
+        if not self._view.shows(self._final):
             envelope = await publish.publish(self._view, ctx.signer, self._final)
         await steps.clear_superseded(ctx)
         timeout_s = self._options.timeout_s + self._final.spread_s
@@ -399,10 +441,6 @@ class _Rollout:
             for d in outcome.devices
         )
         return replace(outcome, devices=tuple(devices))
-
-    def _on_event(self, event: Event) -> None:
-        if event.event == "refused" and event.model == self._ctx.model:
-            self._refusals[event.device, event.envelope] = event
 
     def _outcome(self, state: str, devices: Sequence[DeviceOutcome]) -> Outcome:
         return Outcome.of(self._final, state, devices)

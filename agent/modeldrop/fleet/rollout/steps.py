@@ -33,6 +33,7 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.topics import device_target
 
+BY_OPERATOR = "an operator rolled it back"
 _MAX_REASON_CHARS = 400
 
 
@@ -116,6 +117,7 @@ def rollback_step(step: Deployment, reason: str) -> Deployment:
         **past.model_dump(include={"release", "version", "mirror"}) if past else {"action": REMOVE},
         history=step.history[1:],
         versions=step.versions,
+        rollback=True,
         gates=Gates(
             probation_s=0,
             interface_since=sequence if changed_interface else step.gates.interface_since,
@@ -124,19 +126,17 @@ def rollback_step(step: Deployment, reason: str) -> Deployment:
     )
 
 
-async def publish_steps(ctx: DeployContext, steps: Iterable[Deployment]) -> set[str]:
-    """Return their envelopes' digests. A device that has a newer deployment keeps that."""
-    envelopes = set()
+async def publish_steps(ctx: DeployContext, steps: Iterable[Deployment]) -> None:
+    """A device that has a newer deployment keeps that."""
 
     async def one(step: Deployment) -> None:
         try:
-            envelopes.add(digest_of(await publish(ctx.view, ctx.signer, step)))
+            await publish(ctx.view, ctx.signer, step)
         except Rejected as error:
             if error.code != Code.CONFLICT:
                 raise
 
     await for_each(steps, one, at_once=64)
-    return envelopes
 
 
 async def publish_rollback(ctx: DeployContext, steps: Steps, reason: str) -> dict[str, Deployment]:
@@ -144,6 +144,15 @@ async def publish_rollback(ctx: DeployContext, steps: Steps, reason: str) -> dic
     back = {device: rollback_step(step, reason) for device, step in steps.forward.items()}
     await publish_steps(ctx, back.values())
     return steps.back | back
+
+
+def refusal_of(ctx: DeployContext, device: str, step: Deployment) -> DeviceOutcome | None:
+    """The outcome of a device that refused the envelope which the broker has for it."""
+    envelope = ctx.view.desired.get(ctx.model, {}).get(step.target, b"")
+    if ctx.view.refusals and (event := ctx.view.refusals.get((device, digest_of(envelope)))):
+        refusal = DeviceOutcome(device, DeviceState.FAILED, None, event.code, event.detail)
+        return refusal if ctx.view.shows(step) else None
+    return None
 
 
 async def wait_until_back(
@@ -154,7 +163,8 @@ async def wait_until_back(
         await ctx.view.catch_up()
         began, devices = time.monotonic(), ctx.view.devices
         outcomes = [
-            device_outcome(devices[name], step, ctx.signer.id, "serving")
+            refusal_of(ctx, name, step)
+            or device_outcome(devices[name], step, ctx.signer.ids, "serving")
             if name in devices
             else DeviceOutcome(name, DeviceState.OFFLINE)
             for name, step in sorted(back.items())
@@ -168,8 +178,7 @@ async def abort_rollout(ctx: DeployContext, steps: Steps, waiting: Waiting) -> O
     """Halt a rollout because its operator says so."""
     step = steps.any_forward()
     assert step
-    ctx.note(f"this halts the unfinished rollout of version {step.version}")
-    back = await publish_rollback(ctx, steps, "an operator rolled it back")
+    back = await publish_rollback(ctx, steps, BY_OPERATOR)
     devices = await wait_until_back(ctx, back, waiting.timeout_s) if waiting.until else []
     states = {device.state for device in devices}
     state = (
@@ -210,6 +219,8 @@ async def clear_superseded(ctx: DeployContext) -> None:
                 await view.connection.retain(view.connection.topics.desired(target, ctx.model), b"")
 
     superseded = [
-        target for target, claim in claims.items() if is_superseded(claim.deployment, claims)
+        target
+        for target, claim in claims.items()
+        if target in shown and is_superseded(claim.deployment, claims)
     ]
     await for_each(superseded, clear, at_once=64)

@@ -8,7 +8,14 @@ from dataclasses import replace
 from fractions import Fraction
 
 from modeldrop.fleet.broker.device import Device
-from modeldrop.fleet.deploy.confirm import DeviceOutcome, DeviceState, device_outcome
+from modeldrop.fleet.deploy.confirm import (
+    DeviceOutcome,
+    DeviceState,
+    away,
+    device_outcome,
+    kept_by,
+    untrusting,
+)
 from modeldrop.fleet.deploy.draft import failed_releases
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.protocol.deployment import (
@@ -95,27 +102,20 @@ def eligibility(
     name, claim = device.name, winning_claim(device, claims)
     report = device.models.get(final_deployment.model) or ModelStatus()
     if claim and (claim.deployment.pin or claim.deployment.sequence > final_deployment.sequence):
-        held = claim.deployment
-        what = f"version {held.version}" if held.version else "a removal"
-        state, how = (
-            (DeviceState.PINNED, "is pinned to")
-            if held.pin
-            else (DeviceState.OUTRANKED, "has moved on to")
-        )
-        return DeviceOutcome(name, state, detail=f"{held.target} {how} {what}")
+        return kept_by(device, claim.deployment)
     if (
         own := claims.get(device_target(name))
     ) and own.deployment.sequence > final_deployment.sequence:
         return DeviceOutcome(
             name, DeviceState.OUTRANKED, detail="its part in the rollout was withdrawn"
         )
-    if device.state != "online":
-        return DeviceOutcome(name, DeviceState.OFFLINE, detail="it catches up once it is back")
+    distrust = untrusting(device, signer.ids)
+    if absence := away(device, final_deployment.model):
+        return replace(distrust, state=DeviceState.OFFLINE) if distrust else absence
     if report.update and report.update.pin:
         return DeviceOutcome(name, DeviceState.PINNED, detail=f"{report.update.target} is pinned")
-    if device.status and signer.id not in device.status.keys:
-        why = f"it does not trust key {signer.id}"
-        return DeviceOutcome(name, DeviceState.SKIPPED, code=Code.UNTRUSTED_KEY, detail=why)
+    if distrust:
+        return replace(distrust, state=DeviceState.SKIPPED)
     if serving := report.serving:
         unknown = claim is None or (
             serving.key_id not in signer.trusted and serving.sequence > claim.deployment.sequence
@@ -130,11 +130,11 @@ def eligibility(
     return DeviceOutcome(name, DeviceState.QUEUED)
 
 
-def wave_result(device: Device, step: Deployment, key_id: str | None) -> DeviceOutcome:
+def wave_result(device: Device, step: Deployment, key_ids: tuple[str, ...] | None) -> DeviceOutcome:
     """Where a device stands that was given the release. `done` is past every gate."""
     plan = step.rollout
     assert plan
-    outcome = replace(device_outcome(device, step, key_id, "active"), wave=plan.wave)
+    outcome = replace(device_outcome(device, step, key_ids, "active"), wave=plan.wave)
     if outcome.state != DeviceState.DONE:
         return outcome
     if device.state != "online" or not device.health:
