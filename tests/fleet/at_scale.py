@@ -172,6 +172,33 @@ def test_push_and_status_with_simulated_devices(tmp_path):
     assert figures[LARGE]["status, median of 5, s"] < 2
 
 
+def test_plan_beside_status_with_simulated_devices(tmp_path):
+    """One device in a hundred is pinned, and the model is as large as MobileNetV2 in INT8."""
+    with contextlib.ExitStack() as stack:
+        site, file = Site(tmp_path, LARGE, stack), tmp_path / "fleet.toml"
+        table = '[{}.models.m]\nfiles = "{}.tflite"\nprobation = 0\npin = {}\n'
+        pins = [f"devices.device-{number:05}" for number in range(0, LARGE, 100)]
+        pinned = "".join(table.format(target, "large", "true") for target in pins)
+        models.affine(tmp_path / "large.tflite", 1, 0, padding_bytes=3_500_000)
+        for scale in (2, 3):
+            models.affine(tmp_path / f"{scale}.tflite", scale, 0)
+        file.write_text(table.format("all", 2, "false") + pinned)
+        applied = site.run("apply", file, "--timeout", 900)
+        assert f" on all: {LARGE - len(pins)} done\n" in applied.out
+        turns = [(site.run("status"), site.run("plan", file, "--check")) for _ in range(5)]
+        file.write_text(table.format("all", 3, "false") + pinned)
+        changed = [site.run("plan", file) for _ in range(5)]
+    assert all(f"reaches {LARGE - len(pins):,} devices" in run.out for run in changed)
+    status, same, new = (
+        statistics.median(run.seconds for run in runs)
+        for runs in (*zip(*turns, strict=True), changed)
+    )
+    print(f"\n{LARGE:,} simulated devices, median of 5: status {status:.2f} s")
+    print(f"  plan with no change: {same:.2f} s, {same / status:.2f} times as long")
+    print(f"  plan with a new release to build: {new:.2f} s, {new / status:.2f} times as long")
+    assert same <= 2 * status
+
+
 def test_rollout_with_simulated_devices(tmp_path):
     figures = {}
     for size in (SMALL, LARGE):

@@ -262,3 +262,28 @@ def test_the_written_file_shows_no_difference_and_rebuilds_the_fleet(
     assert versions(fleet) == had and retained(fleet, "blobs/#").items() < blobs.items()
     simulate("new", groups=["x", "y"])
     until_served(fleet, had | {"new": "4"})
+
+
+def test_an_encrypted_fleet_goes_through_a_bundle_and_a_mirror_gets_its_files(
+    fleet, command, describe, tmp_path, monkeypatch
+):
+    command("keygen", tmp_path / "model.key", "--secret")
+    mirror = {"mirror": "https://mirror.invalid/m", "mirror_dir": "upload"}
+    secret = {"encrypt": "model.key"}
+    file = describe({"all": (2, secret), "groups/far": (3, secret | mirror)})
+    with monkeypatch.context() as patch:
+        patch.delenv("MODELDROP_KEY")
+        command("apply", file, "--out", tmp_path / "changes")
+    assert not documents(fleet) and not retained(fleet, "blobs/#")
+    command("sign", tmp_path / "changes", "--key", fleet.key, "--yes")
+    command("import", tmp_path / "changes", "--no-wait")
+    command("plan", file, "--check")
+    assert (tmp_path / "upload" / deployments(fleet)["groups/far"]["release"]).is_file()
+    assert not any(b"TFL3" in blob for blob in retained(fleet, "blobs/#").values())
+
+    command("plan", tmp_path / "written.toml", "--write")
+    command("plan", tmp_path / "written.toml", "--check")
+    describe({"groups/near": (4, WAVES | secret)})
+    assert "--no-waves" in command("apply", file, "--out", tmp_path / "waves", expect=1).err
+    command("apply", file, "--no-waves")
+    assert "is encrypted with model key" in command("apply", describe({"all": 5}), expect=1).err

@@ -35,6 +35,7 @@ from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import sign
 
 _HALTED = "the fleet file no longer names it"
+_ELSEWHERE = (DeviceState.OUTRANKED, DeviceState.PINNED)
 
 
 @dataclass
@@ -140,6 +141,10 @@ class _Applying:
 
     def __init__(self, plan: Plan, waiting: Waiting) -> None:
         self._plan, self._waiting, self._result = plan, waiting, Applied()
+        self._reached = {
+            (item.entry.model, item.entry.target): {device.name for device in item.devices}
+            for item in _items(plan)
+        }
         self._repairs: dict[tuple[str, str | None], Repair | None] = {}
         self._unconfirmed: list[tuple[Confirmation, bytes, Repair | None]] = []
 
@@ -184,7 +189,7 @@ class _Applying:
     async def _pass_waves(self, item: Item) -> bool:
         item.ctx.notify(Notice("wave", f"rolling out {item.entry.model} to {item.entry.target}"))
         try:
-            self._result.outcomes.append(await _roll_out(item, self._waiting, self._repair(item)))
+            self._record(await _roll_out(item, self._waiting, self._repair(item)))
         except DeploymentError as error:
             self._fail(error)
             await self._confirm()
@@ -210,7 +215,7 @@ class _Applying:
     ) -> None:
         left_out = {}
         if item:
-            reached = {device.name for device in item.devices}
+            reached = self._reached[ctx.model, ctx.target]
             others = (d.name for d in ctx.view.addressed(ctx.target) if d.name not in reached)
             left_out = {name: DeviceOutcome(name, DeviceState.OUTRANKED) for name in others}
         confirmation = Confirmation(ctx.view, deployment, ctx.signer.ids, ctx.notify, left_out)
@@ -222,13 +227,22 @@ class _Applying:
         for confirmation, envelope, repair in self._unconfirmed:
             left = replace(self._waiting, timeout_s=round(max(0, ends - time.monotonic())))
             try:
-                self._result.outcomes.append(await confirmation.wait(envelope, left, repair))
+                self._record(await confirmation.wait(envelope, left, repair))
             except DeploymentError as error:
                 self._fail(error)
 
     def _repair(self, item: Item) -> Repair | None:
         return self._repairs.get((item.entry.model, item.fields.get("release")))
 
+    def _record(self, outcome: Outcome) -> None:
+        """Each device is listed only under the entry that it follows."""
+        if (reached := self._reached.get((outcome.model, outcome.target))) is not None:
+            devices = (
+                d for d in outcome.devices if d.device in reached or d.state not in _ELSEWHERE
+            )
+            outcome = replace(outcome, devices=tuple(devices))
+        self._result.outcomes.append(outcome)
+
     def _fail(self, error: DeploymentError) -> None:
-        self._result.outcomes.append(error.outcome)
+        self._record(error.outcome)
         self._result.errors.append(error)

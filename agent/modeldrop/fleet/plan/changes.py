@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import tomlkit
+
+from modeldrop.protocol.text import some_names
+
 _MAX_NAMED = 40
 
 
@@ -74,8 +78,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str
 
 
 def named(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED:,} more" * (len(names) > _MAX_NAMED)
-    return ", ".join(names[:_MAX_NAMED]) + more
+    return some_names(names, _MAX_NAMED)
 
 
 def counted(names: Sequence[str]) -> str:
@@ -83,8 +86,6 @@ def counted(names: Sequence[str]) -> str:
 
 
 def toml_value(value: Any) -> str:
-    import tomlkit
-
     array = tomlkit.array()  # in which a table is written on one line
     array.append(int(value) if isinstance(value, float) and value.is_integer() else value)
     return array.as_string()[1:-1]

@@ -65,6 +65,7 @@ class ModelTable(_Table):
     shapes: dict[str, list[int]] | None = None
     optimize: bool = False
     encrypt: FileName | None = None
+    allow_unencrypted: bool = False
     allow_interface_change: bool = False
     probation: Seconds | None = None
     probation_jobs: Annotated[int, Field(ge=0)] | None = None
@@ -176,7 +177,20 @@ def read_fleet_file(path: Path) -> FleetFile:
                 _check_keys(_table(values, place), ModelTable.model_fields, f"in {place}")
                 with at(place):
                     fleet.entries.append(entry_of(target, model, values, path.absolute().parent))
+        _check_plain_is_meant(fleet.entries)
     return fleet
+
+
+def _check_plain_is_meant(entries: list[Entry]) -> None:
+    """One forgotten line would publish the weights, which cannot be undone."""
+    encrypted = {entry.model: entry for entry in entries if entry.table.encrypt}
+    for entry in entries:
+        table, other = entry.table, encrypted.get(entry.model)
+        if other and table.files and not (table.encrypt or table.allow_unencrypted):
+            raise _bad(
+                f"{other.place} is encrypted and {entry.place} is not: give it `encrypt` too, or "
+                "`allow_unencrypted = true` if that is meant"
+            )
 
 
 def entry_of(target: str, model: str, values: dict[str, Any], folder: Path) -> Entry:

@@ -14,6 +14,7 @@ from typing import Any
 from modeldrop.compiler import sources
 from modeldrop.compiler.formats import onnx
 from modeldrop.compiler.inspection import inspect
+from modeldrop.config.model_keys import load_model_key
 from modeldrop.fleet.plan.file import Entry
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
@@ -44,6 +45,9 @@ class Fingerprints:
         except OSError as error:
             problem = f"cannot read {error.filename}: {error.strerror}"
             raise Rejected(Code.NOT_FOUND, problem) from None
+        if inputs.encrypt:
+            # The digest is public, and must not confirm a guess at the weights or the labels.
+            parts["encrypt"] = load_model_key(inputs.encrypt).version_salt(entry.model)
         text = json.dumps(parts, sort_keys=True, default=str).encode()
         return digest_of(text)[:32]
 
