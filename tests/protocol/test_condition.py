@@ -12,7 +12,13 @@ from rigs.devices import KEY, OTHER_KEY, device, failing, release, removed, upda
 
 OFFLINE = {"state": "offline"}
 LONG_AGO = time.time() - 3600
-REFUSAL = {"model": "m", "target": "all", "sequence": 2, "code": "not_permitted", "detail": "no"}
+REFUSAL = {
+    "model": "m",
+    "target": "all",
+    "envelope": "e" * 64,
+    "code": "not_permitted",
+    "detail": "no",
+}
 LOST = {"lost": {"m": "the broker has nothing"}}
 PROBLEM = {"code": "key_revoked", "detail": "its key is revoked"}
 
@@ -41,7 +47,7 @@ CASES = {
         "drift",
     ),
     "refused": (
-        lambda: device(want=wanted("2"), health={"refusals": [REFUSAL]}),
+        lambda: device(want=wanted("2", envelope="e" * 64), health={"refusals": [REFUSAL]}),
         "trouble",
         "not_permitted",
     ),
@@ -116,9 +122,9 @@ def test_condition_and_reason_are_the_same_everywhere(make, condition, code):
     assert f"{series} 1" in exposition(Snapshot({"pi": pi})).decode()
 
 
-@pytest.mark.parametrize(("sequence", "condition"), [(2, "trouble"), (0, "well")])
-def test_device_minds_a_refusal_only_if_that_deployment_would_have_won(sequence, condition):
-    pi = device(health={"refusals": [REFUSAL | {"sequence": sequence}]})
+@pytest.mark.parametrize(("target", "condition"), [("all", "trouble"), ("groups/g", "well")])
+def test_device_minds_a_refusal_unless_it_follows_a_narrower_target(target, condition):
+    pi = device(health={"refusals": [REFUSAL]}, update={"target": target})
     assert assess(Evidence("online", pi.status, pi.health, pi.models)).condition == condition
 
 

@@ -81,17 +81,20 @@ def _wanted(view: View, device: Device, desired: Desired) -> Iterator[tuple[str,
         if seen := winning_claim(device, newest):
             d = seen.deployment
             version, release = (d.version, d.release) if d.action == SERVE else (None, None)
-            keys = _named_keys(view.desired[model][d.target])
+            keys, digest = _identify(view.desired[model][d.target])
             # A rollout's deployments all bear the time at which it began.
             issued = None if d.rollout else _unix_time(d.issued_at)
-            yield model, Wanted(version, release, d.target, d.sequence, d.pin, keys, issued)
+            yield model, Wanted(version, release, d.target, d.sequence, d.pin, keys, digest, issued)
 
 
 @functools.lru_cache(maxsize=256)
-def _named_keys(envelope: bytes) -> tuple[str, ...]:
-    """Empty if a signer names its key in its own way, since that may be any key."""
+def _identify(envelope: bytes) -> tuple[tuple[str, ...], str]:
+    """The keys that it names, and its digest.
+
+    A signer that names its key in its own way may have used any key, so then none is given.
+    """
     names = tuple(signature.keyid for signature in Envelope.decode(envelope).signatures)
-    return names if all(map(_KEY_ID.fullmatch, names)) else ()
+    return names if all(map(_KEY_ID.fullmatch, names)) else (), digest_of(envelope)
 
 
 def _on_broker(view: View) -> OnBroker:

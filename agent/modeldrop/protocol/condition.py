@@ -20,6 +20,7 @@ from modeldrop.protocol.status import (
     Status,
     Update,
 )
+from modeldrop.protocol.topics import narrowness
 
 _MIN_FAILED_JOBS = 3
 _START_S = 30
@@ -83,6 +84,8 @@ class Wanted:
     pin: bool
     keys: tuple[str, ...] = ()
     """The ids of the keys that its envelope names as signers."""
+    envelope: str | None = None
+    """The digest of that envelope."""
     issued: float | None = None
     """The Unix time from which it has been on the broker, where that can be told."""
 
@@ -288,9 +291,8 @@ def _of_wanted(device: Evidence, name: str, wanted: Wanted) -> Finding | None:
         if health and trusted and wanted.keys and set(trusted).isdisjoint(wanted.keys):
             why = f"{what} is signed by key {wanted.keys[0]}, and it trusts {', '.join(trusted)}"
             return _trouble(Code.UNTRUSTED_KEY, why, name)
-        address = (name, wanted.target, wanted.sequence)
         for refusal in health.refusals if health else ():
-            if (refusal.model, refusal.target, refusal.sequence) == address:
+            if refusal.envelope == wanted.envelope:
                 return _trouble(refusal.code, f"it refused {what}: {refusal.detail}", name)
         if device.is_overdue(wanted.issued):
             why = f"it has not accepted {what}: it refused it (see its log), or an ACL hides it"
@@ -299,9 +301,11 @@ def _of_wanted(device: Evidence, name: str, wanted: Wanted) -> Finding | None:
 
 
 def _of_refusals(device: Evidence) -> Iterator[Finding]:
-    """With no view of the broker, a refusal matters if the deployment would have won."""
+    """With no view of the broker, a refusal matters unless a pin or a narrower target rules."""
     for refusal in device.fresh_health.refusals if device.fresh_health else ():
         update = (device.models.get(refusal.model) or ModelStatus()).update
-        if update is None or (refusal.sequence > update.sequence and not update.pin):
+        if update is None or not (
+            update.pin or narrowness(update.target) > narrowness(refusal.target)
+        ):
             why = f"it refused a deployment of {refusal.model}: {refusal.detail}"
             yield _trouble(refusal.code, why, refusal.model)

@@ -147,8 +147,8 @@ class Refusal(Schema):
 
     model: str
     target: str
-    sequence: int
-    """As the deployment says, which is not verified."""
+    envelope: Digest
+    """The digest of the refused message."""
     code: str
     detail: str
 

@@ -68,7 +68,7 @@ function firstSteps({ broker, prefix, problem }, hasDevices) {
       step("Send the devices a model.",
         `${start} push model.tflite --key release.key --all --broker ${quoted(broker)}`)),
     !hasDevices && !problem && faint("If devices run already, check their broker and prefix, and that "
-      + "this login may read their topics. `modeldrop doctor` on a board tests its connection."),
+      + "this login may read their topics. On a board, ", make("code", {}, "modeldrop doctor"), " tests the connection."),
   ];
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.broker.view import UnverifiedDeployment, View
-from modeldrop.fleet.deploy.confirm import DeviceState, device_outcome
+from modeldrop.fleet.deploy.confirm import DeviceOutcome, DeviceState, device_outcome
 from modeldrop.fleet.rollout.steps import Steps, rollout_sequence
 from modeldrop.fleet.rollout.waves import wave_result, winning_claim
 from modeldrop.protocol.deployment import SERVE, Deployment
@@ -122,7 +122,7 @@ def _in_no_wave(device: Device, newest: Newest, keys: set[str], halted: bool) ->
 def _in_a_wave(device: Device, step: Deployment) -> str:
     assert step.rollout
     if not step.rollout.halt:
-        return _unless_refused(wave_result(device, step, None).state, device, step.model)
+        return _shown_state(wave_result(device, step, None), device, step.model)
     report = device.models.get(step.model)
     serves = report.serving.release if report and report.serving else None
     if serves == step.release:
@@ -134,13 +134,15 @@ def _after(device: Device, deployment: Deployment) -> str:
     wanted = device.wanted.get(deployment.model)
     if wanted and wanted.release != deployment.release:
         return DeviceState.PINNED if wanted.pin else DeviceState.OUTRANKED
-    state = device_outcome(device, deployment, None, "serving").state
-    return _unless_refused(state, device, deployment.model)
+    outcome = device_outcome(device, deployment, None, "serving")
+    return _shown_state(outcome, device, deployment.model)
 
 
-def _unless_refused(state: DeviceState, device: Device, model: str) -> DeviceState:
-    if state == DeviceState.WAITING:
+def _shown_state(outcome: DeviceOutcome, device: Device, model: str) -> str:
+    if outcome.code == Code.UPDATE_HELD and device.state == "online":
+        return "held"
+    if outcome.state == DeviceState.WAITING:
         codes = {finding.code for finding in device.assess().findings if finding.model == model}
         if Code.UNTRUSTED_KEY in codes:
             return DeviceState.SKIPPED
-    return state
+    return outcome.state
