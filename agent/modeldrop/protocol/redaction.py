@@ -7,16 +7,16 @@ of one that does not exist: see `config.loading.read_secret`.
 import re
 
 HIDDEN = "[hidden]"
-_WINDOW = 32
+_WINDOW, _LONGEST_PATH = 32, 4096
 _KEY_TEXT = r"-----BEGIN [A-Z ]*PRIVATE KEY-----|modeldrop-secret-\d"
 _SECRETS = (
     # Up to its end, or to the end of the text if it was cut short.
     r"(?s)()-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)",
     r"()modeldrop-secret-\d\S+",
     # A URL's login and query. A path has folded the two slashes into one.
-    r"(?i)(\b[a-z][a-z0-9+]+:/+)[^\s/:]*:\S*(?=@)",
-    r"(?i)(\b[a-z][a-z0-9+]+://)[^\s/]+(?=@)",
-    r"(?i)(\b[a-z][a-z0-9+]+:/[^\s?]{0,2000}\?)[^\s'\"]*[^\s'\":,]",
+    r"(?i)(\b[a-z][a-z0-9+]{1,15}:/+)[^\s/:]*:\S{0,1000}(?=@)",
+    r"(?i)(\b[a-z][a-z0-9+]{1,15}://)[^\s/]+(?=@)",
+    r"(?i)(\b[a-z][a-z0-9+]{1,15}:/[^\s?]{0,1000}\?)[^\s'\"]*[^\s'\":,]",
     r"(?i)(\b(?:pin|pin-value|password|passphrase|token)=)[^\s'\"]+",
     # The base64 of private keys and of PEM files, JSON web tokens, and tokens with a known prefix.
     r"()\b(?:MC4CAQ|MIGHAg|MHcCAQ|MII|LS0tLS1|eyJ|hf_|gh[oprsu]_|glpat-|hvs\.)[\w+/=.-]{30,}",
@@ -36,7 +36,7 @@ def redacted(text: str) -> str:
 def _is_random(run: str) -> bool:
     """Base64 mixes capitals and small letters far more than paths do. Digests have no capitals."""
     windows = (run[start : start + _WINDOW] for start in range(len(run) - _WINDOW + 1))
-    return any(
+    return len(run) > _LONGEST_PATH or any(
         min(sum(map(str.isupper, window)), sum(map(str.islower, window))) >= 7
         and sum(map(window.count, "/_-")) <= 2
         for window in windows
