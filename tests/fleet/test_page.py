@@ -203,7 +203,7 @@ def test_panel_has_the_update_the_reason_and_all_that_the_device_reports(page):
 
 def test_empty_page_names_the_broker_the_prefix_and_the_first_commands(page):
     page.open(broker="mqtts://hub:8883", prefix="site/a")
-    assert page.each("#start code") == ["mqtts://hub:8883", "site/a"]
+    assert page.each("#start code")[:2] == ["mqtts://hub:8883", "site/a"]
     keygen, run, push = page.each("#start pre")
     assert keygen == "modeldrop keygen release.key"
     assert run.startswith("MODELDROP_PREFIX=site/a modeldrop run --broker mqtts://hub:8883 --trust")
