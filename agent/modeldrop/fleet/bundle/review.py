@@ -27,7 +27,7 @@ def check_fully_read(data: bytes, parsed: BaseModel) -> None:
         return found
 
     raw = json.loads(data, object_pairs_hook=distinct)
-    if unknown := next(_unknown_fields(raw, parsed), None):
+    if (unknown := next(_unknown_fields(raw, parsed), None)) is not None:
         raise Rejected(
             Code.UNSUPPORTED,
             f"it has the field {_quoted(unknown)}, which this modeldrop cannot show: upgrade it",
@@ -36,7 +36,7 @@ def check_fully_read(data: bytes, parsed: BaseModel) -> None:
 
 def _unknown_fields(raw: Any, parsed: Any) -> Iterator[str]:
     if isinstance(parsed, BaseModel):
-        parsed = dict(parsed)
+        parsed = vars(parsed)
     if isinstance(raw, dict) and isinstance(parsed, dict):
         for name, value in raw.items():
             if name not in parsed:
