@@ -230,7 +230,8 @@ def test_filter_takes_words_fields_and_wildcards_and_outlasts_a_reload(page):
         "online -group:yard -drift": ["gate", "line-3"],
         "colour:red": [],
     }.items():
-        page.find("#search").send_keys(Keys.CONTROL, "a", Keys.NULL, words)
+        page.find("#search").send_keys(Keys.CONTROL, "a")
+        page.find("#search").send_keys(words)
         page.lists(*names)
     page.shows("#rows", "There is no field colour")
     page.find("#conditions .trouble").click()
