@@ -24,6 +24,7 @@ SECTIONS = {
     "memory": "the daemon and one worker",
     "swap": "p99 at half load during an update, against steady p99",
     "push": "from push to the new version's first answer",
+    "bundle": "the peak memory of --out, sign, import and export on a 200 MB release",
     "start": "from start to first answer",
     "encryption": "an encrypted model's jobs and start, against the same model in plain",
     "idle": "the CPU that an idle device takes",

@@ -226,7 +226,7 @@ def _show_imported(result: Imported) -> None:
     if troubles := [
         [o.device, entry.address, o.state, ": ".join(filter(None, [o.code, o.detail]))]
         for entry, o in result.devices
-        if o.state in (DeviceState.FAILED, DeviceState.WAITING, DeviceState.PINNED)
+        if o.state in (DeviceState.FAILED, DeviceState.WAITING) or o.code == Code.UPDATE_HELD
     ]:
         say("\n".join(aligned(["device", "document", "state", "why"], troubles)))
     summary = counted(Counter(words[change.action] for change in result.changes)) or "no documents"

@@ -95,6 +95,18 @@ def test_import_keeps_its_order_under_a_lease_and_a_second_one_sends_nothing(fle
     assert 0 < put()["uploaded_bytes"] < len(WEIGHTS) / 3
 
 
+def test_a_new_signature_goes_ahead_of_the_revocation_of_the_old_one(fleet, path, key, put):
+    successor, document = Key(), deployment(release=None, version=None, action="remove")
+    fleet.wire.publish(DESIRED, sign(document, key), retain=True)
+    revocation = fleet_keys(1, successor, keys=[successor], revoked=[key.id])
+    save_bundle(path, [sign(revocation, successor), sign(document, successor)])
+    fleet.wire.subscribe("modeldrop/#")
+    put()
+    _, (topic, envelope), (last, _) = writes(fleet)
+    assert (topic, last) == ("all/desired/m", "trust/1")
+    assert {each["keyid"] for each in json.loads(envelope)["signatures"]} == {key.id, successor.id}
+
+
 def test_a_bad_bundle_publishes_nothing(fleet, path, key, put):
     good, blobs = save_release(path, WEIGHTS, key)
     whole = path.read_bytes()

@@ -46,7 +46,7 @@ class Confirmation:
         earlier = [entry for entry in entries if isinstance(entry.document, FleetKeys)][:-1]
         self._awaited = {digest_of(e.envelope): e for e in entries if e not in earlier}
         self._refusals: dict[tuple[str, str | None], Event] = {}
-        self._reporters: dict[str, ProgressReporter] = {}
+        self._reporter: ProgressReporter | None = None
         view.on_event = self._on_event
 
     async def wait(self, waiting: Waiting) -> tuple[str, list[Reaction]]:
@@ -97,8 +97,10 @@ class Confirmation:
         """Progress is shown for a bundle of one deployment, as `push` shows it."""
         deployments = {r.entry.digest: r.entry.document for r in reactions}
         if len(deployments) == 1 and isinstance(only := reactions[0].entry.document, Deployment):
-            reporter = ProgressReporter(self._view, only.model, self._notify)
-            self._reporters.setdefault(only.model, reporter).report([r.outcome for r in reactions])
+            self._reporter = self._reporter or ProgressReporter(
+                self._view, only.model, self._notify
+            )
+            self._reporter.report([reaction.outcome for reaction in reactions])
 
     def _on_event(self, event: Event) -> None:
         if event.event == "refused" and event.envelope in self._awaited:

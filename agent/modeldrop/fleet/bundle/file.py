@@ -131,11 +131,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(real)
     finally:
         draft.unlink(missing_ok=True)
-    folder = os.open(real.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    if os.name == "posix":  # Windows cannot open a folder
+        folder = os.open(real.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def save_bundle(path: Path, envelopes: Iterable[bytes], blobs: Iterable[bytes] = ()) -> None:
@@ -159,13 +160,17 @@ class Bundle:
         self._read_all()
 
     def read_blob(self, digest: str) -> bytes:
-        data = os.pread(self._file.fileno(), self.sizes[digest], self._offsets[digest])
+        self._file.seek(self._offsets[digest])
+        data = self._file.read(self.sizes[digest])
         if digest_of(data) != digest:
             raise Rejected(Code.BLOB_CORRUPT, f"{self.path} changed while it was being read")
         return data
 
     def was_replaced(self) -> bool:
         return not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+
+    def close(self) -> None:
+        self._file.close()
 
     def _read_all(self) -> None:
         totals, running = _Totals(self.path), hashlib.sha256()
@@ -240,5 +245,5 @@ def open_bundle(path: Path) -> Iterator[Bundle]:
     """Raises unless the whole file is sound. It does not verify signatures."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise Rejected(Code.BAD_INPUT, f"{path} is not a regular file, so it cannot be a bundle")
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         yield Bundle(file, path)

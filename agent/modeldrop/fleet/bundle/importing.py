@@ -102,16 +102,20 @@ class _Import:
         async with contextlib.AsyncExitStack() as leases:
             # Before the broker's blobs are looked at, so that none is pruned after it was counted.
             new = {d.model: d.release for d in _deployments(_having(changes, Action.PUBLISH))}
-            for model, release in (
-                new | {m: whole[0].digest for m, whole in carried.items()}
-            ).items():
-                if release:
-                    lease = leased(self._connection, Signer.of((), {}), model, release)
-                    await leases.enter_async_context(lease)
+            new |= {model: whole[0].digest for model, whole in carried.items()}
+            connection, nobody = self._connection, Signer.of((), {})
+            interrupted = {
+                model: await leases.enter_async_context(leased(connection, nobody, model, release))
+                for model, release in new.items()
+                if release
+            }
             await self._check_absent_releases(changes)
             self._give_notes(changes)
             await asyncio.to_thread(self._fill_mirror, changes)
             uploaded = sum([await self._upload(model, whole) for model, whole in carried.items()])
+            for model, whole in carried.items():
+                if interrupted[model]():  # then `prune` may have cleared some
+                    uploaded += await self._upload(model, whole)
             changes = await self._decide()  # an upload can take long
             standing = _having(changes, Action.PUBLISH, Action.UNCHANGED)
             confirmation = Confirmation(self._view, standing, self._notify)
@@ -132,10 +136,9 @@ class _Import:
             holdings = replace(holdings, held={}, reported={})
         elif not view.problem:
             for device in view.devices.values():
-                for target in device.targets if device.status else ():
-                    trusted.setdefault(target, set()).update(
-                        device.status.keys if device.status else ()
-                    )
+                if device.status:
+                    for target in device.targets:
+                        trusted.setdefault(target, set()).update(device.status.keys)
         self._verifier = verifier_of(config, holdings, entries)
         changes = decide(entries, holdings, self._verifier, Trusting(bool(config.trust), trusted))
         invalid = [change for change in changes if change.action == Action.INVALID]
@@ -249,10 +252,19 @@ class _Import:
         if self._view.uses_model_list:
             for model in sorted({deployment.model for deployment in _deployments(standing)}):
                 await publish.add_to_model_list(self._view, model)
-        for kind in KINDS:
-            await self._retain(
-                {e.topic(self._topics): e for e in entries if type(e.document) is kind}
-            )
+        # What only gains signatures goes ahead of the keys, which may revoke its earlier signer.
+        shown = {entry.digest for entry in self._holdings.broker.values()}
+        stages = [[entry for entry in entries if entry.digest in shown]]
+        stages += [
+            [
+                entry
+                for entry in entries
+                if type(entry.document) is kind and entry.digest not in shown
+            ]
+            for kind in KINDS
+        ]
+        for stage in stages:
+            await self._retain({entry.topic(self._topics): entry for entry in stage})
 
     async def _retain(self, wanted: dict[str, Entry]) -> None:
         """Until the broker shows each. A newer one that was published meanwhile takes its place."""

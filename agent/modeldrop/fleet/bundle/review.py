@@ -84,6 +84,8 @@ def _release(release: Release) -> Iterator[Line]:
     native = [f"variant {variant.name}" for variant in release.variants if variant.is_native_code]
     native += ["Python code"] if release.runs_code else []
     yield "native code", f"YES, which runs on the devices: {', '.join(native)}" if native else "no"
+    if release.encryption:
+        yield "encrypted", f"with model key {release.encryption.key_id}; digests are of ciphertext"
     yield "reported version", release.version
     for variant in release.variants:
         yield f"variant {variant.name}", f"runtime {variant.runtime}"
@@ -99,7 +101,7 @@ def _release(release: Release) -> Iterator[Line]:
         if sample.reference:
             yield "  reference", _file(sample.reference)
         yield from _others(sample, {"name", "job", "reference"}, "  ")
-    shown = {"version", "variants", "labels", "code", "recipe", "samples"}
+    shown = {"version", "variants", "labels", "code", "recipe", "samples", "encryption"}
     yield from _others(release, shown, "release.")
 
 

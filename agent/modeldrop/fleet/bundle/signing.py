@@ -55,7 +55,10 @@ def review(bundle: Bundle, known: Iterable[PublicKey]) -> list[Reviewed]:
 
 
 def add_to_bundle(bundle: Bundle, keys: Sequence[SigningKey], path: Path) -> None:
-    """Signs the documents as they were read for the review, whatever became of the file since."""
+    """Signs the documents as they were read for the review, whatever became of the file since.
+
+    It closes the bundle.
+    """
     envelopes = [add_signatures(entry.envelope, *keys) for entry in bundle.entries]
     with write_bundle(path) as writer:
         for envelope in envelopes:
@@ -66,6 +69,7 @@ def add_to_bundle(bundle: Bundle, keys: Sequence[SigningKey], path: Path) -> Non
             raise Rejected(
                 Code.CONFLICT, f"{path} was replaced meanwhile, and is left as it is: sign it again"
             )
+        bundle.close()  # Windows replaces no file that is open
 
 
 def _release(bundle: Bundle, releases: Releases, digest: str) -> Release | None:

@@ -1,0 +1,84 @@
+"""Bundles on their way to real devices."""
+
+import json
+
+import pytest
+
+from modeldrop.cli import app
+from modeldrop.fleet.bundle.file import open_bundle
+from modeldrop.protocol.errors import Rejected
+from rigs.bundles import Key, actions, imported, run
+from rigs.load import Load
+from rigs.operating import retained
+
+
+def documents(fleet):
+    return retained(fleet, "all/desired/+") | retained(fleet, "+/+/desired/+")
+
+
+def lose_the_brokers_data(fleet, *daemons):
+    fleet.broker.stop()
+    fleet.broker.start()
+    fleet.rejoin()
+    topics = {f"devices/{daemon.name}/models/m" for daemon in daemons}
+    daemons[0].until(lambda: topics <= retained(fleet, "devices/+/models/m").keys())
+
+
+def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet, affine, tmp_path):
+    pi, pinned = fleet.daemon("pi"), fleet.daemon("pinned")
+    url, backup, older = fleet.broker.url, tmp_path / "backup.tar", tmp_path / "older.tar"
+    fleet.push(affine(1), version="1")
+    run("export", "-o", older, "--broker", url)
+    fleet.push(affine(2), version="2", to="devices/pinned", pin=True)
+    fleet.push(affine(3), version="3")
+    run("export", "-o", backup, "--broker", url)
+    before, blobs = documents(fleet), retained(fleet, "blobs/m/+")
+    workers = [daemon.workers() for daemon in (pi, pinned)]
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/state/models/m/files/*")}
+    events = [daemon.events() for daemon in (pi, pinned)]
+
+    lose_the_brokers_data(fleet, pi, pinned)
+    assert actions(imported(url, older)) == {"m on all": "outdated"} and not documents(fleet)
+    with Load(fleet.broker.port, "pinned", "m") as load:
+        load.progress()
+        result = imported(url, backup, "--min-devices", 2)
+        load.progress()
+    assert not load.errors() and len(load.answers) == load.sent
+    assert {answer["model_version"] for answer in load.answers.values()} == {"2"}
+    assert {(d["device"], d["address"], d["state"]) for d in result["devices"]} == {
+        ("pi", "m on all", "done"),
+        ("pinned", "m on all", "pinned"),
+        ("pinned", "m on devices/pinned", "done"),
+    }
+    assert (documents(fleet), retained(fleet, "blobs/m/+")) == (before, blobs)
+    assert [daemon.workers() for daemon in (pi, pinned)] == workers
+    assert files and files == {path: path.stat().st_mtime_ns for path in files}
+    assert [daemon.events() for daemon in (pi, pinned)] == events
+
+    # The history came back too, with its files.
+    fleet.client.rollback("m", key=fleet.key, to="all")
+    assert (pi.serving("m"), pinned.ask("m")["model_version"]) == ("1", "2")
+
+
+def test_a_release_is_built_with_no_key_signed_by_two_and_published_by_a_third(
+    fleet, affine, tmp_path
+):
+    ann, bob, path = Key(tmp_path / "ann"), Key(tmp_path / "bob"), tmp_path / "release.tar"
+    entries = ", ".join(f'{{ key = "{key.pub}", signatures = 2 }}' for key in (ann, bob))
+    pi, url = fleet.daemon("pi", f"trust = [{entries}]"), fleet.broker.url
+    push = ["push", affine(2), "--name", "m", "--version", "2", "--all", "--probation", 0]
+    assert app.run(list(map(str, [*push, "--out", path, "--broker", url]))) == 0
+    with open_bundle(path) as bundle:
+        assert [entry.key_ids for entry in bundle.entries] == [()]
+    with pytest.raises(Rejected, match="nobody has signed it"):
+        imported(url, path)
+    assert not retained(fleet, "blobs/#") and not documents(fleet)
+
+    run("sign", path, "--key", ann.path, "--yes")
+    done = run("import", path, "--broker", url, expect=1)
+    assert "pi" in done.stdout and "too_few_signatures" in done.stderr and not pi.serving("m")
+
+    run("sign", path, "--key", bob.path, "--yes")
+    assert "m on all  version 2  published  1 done" in run("import", path, "--broker", url).stdout
+    assert pi.ask("m")["outputs"][0]["data"] == [2, 4, 6, 8]
+    assert len(json.loads(documents(fleet)["all/desired/m"])["signatures"]) == 2
