@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
+from modeldrop.cli.deploy import report
 from modeldrop.cli.options import Broker, Group, Json, Out, Signing, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Until
@@ -35,9 +36,12 @@ class Extent(Group):
     skip_blobs: Annotated[
         bool, Option("--skip-blobs", help="Do not download releases to see that they are whole.")
     ] = False
+    outrank: Annotated[
+        int, Option(min=0, metavar="SEQUENCE", show_default=False, help="As in `push`.")
+    ] = 0
 
     def choices(self) -> Choices:
-        return Choices(self.prune, waves=not self.no_waves, read_blobs=not self.skip_blobs)
+        return Choices(self.prune, not self.no_waves, not self.skip_blobs, self.outrank)
 
 
 @grouped
@@ -140,9 +144,7 @@ def _report(made: Plan, applied: applying.Applied, json: bool) -> None:
         emit_json(_as_json(made) | result | failure)
     else:
         for outcome in applied.outcomes:
-            states = counted(Counter(device.state for device in outcome.devices))
-            subject = " ".join(filter(None, [outcome.model, outcome.version, "on", outcome.target]))
-            say(f"{subject}: {states or 'published'}")
+            report(outcome, None, json=False)
     for error in errors:
         subject = f"{error.outcome.model} on {error.outcome.target}"
         warn(printable(f"error ({error.code}): {subject}: {error}"))

@@ -61,6 +61,7 @@ def test_paths_are_relative_to_the_file_however_it_was_saved(tmp_path):
         (RELEASE, "release needs its version"),
         (RELEASE + 'version = "1"\nlabels = "l"', "labels goes with files"),
         (M + M, "line 3"),
+        ("# nothing", "it is empty"),
         ("format = 2", "it has format 2"),
         pytest.param(M.encode("utf-16"), "is not UTF-8", id="utf-16"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),

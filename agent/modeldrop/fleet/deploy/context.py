@@ -150,7 +150,7 @@ async def open_context(
             base,
         )
         if connection:
-            await _wait_for_held(ctx)
+            await wait_for_held(ctx)
             await _check_targets_are_meant(ctx)
             check_fleet(ctx)
         if not mode.publishes and ctx.has_unverified():
@@ -161,7 +161,7 @@ async def open_context(
         yield ctx
 
 
-async def _wait_for_held(ctx: DeployContext) -> None:
+async def wait_for_held(ctx: DeployContext) -> None:
     """A device hands its deployments back a moment after it connects."""
     view, ends = ctx.view, time.monotonic() + _HAND_BACK_S
 

@@ -4,11 +4,11 @@ Each step leaves a state from which the next plan finds what is left, so nothing
 """
 
 import contextlib
-import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from modeldrop.fleet.broker.rights import require_rights
 from modeldrop.fleet.bundle.file import write_bundle
 from modeldrop.fleet.deploy import publish
 from modeldrop.fleet.deploy.confirm import (
@@ -21,18 +21,19 @@ from modeldrop.fleet.deploy.confirm import (
     Waiting,
     device_outcome,
 )
-from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.context import DeployContext, check_fleet
 from modeldrop.fleet.plan.file import at
 from modeldrop.fleet.plan.models import Item, ModelPlan
 from modeldrop.fleet.plan.planning import Plan
 from modeldrop.fleet.plan.releases import Blobs
-from modeldrop.fleet.progress import Notice
+from modeldrop.fleet.progress import Notice, ignore
 from modeldrop.fleet.release.mirror import fill_mirror
 from modeldrop.fleet.rollout import steps
 from modeldrop.fleet.rollout.run import RolloutOptions, in_waves
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import sign
+from modeldrop.protocol.topics import PROBE, narrowness
 
 _HALTED = "the fleet file no longer names it"
 _ELSEWHERE = (DeviceState.OUTRANKED, DeviceState.PINNED)
@@ -50,6 +51,9 @@ async def apply(plan: Plan, waiting: Waiting) -> Applied:
     for item in _items(plan):
         with at(item.entry.place):
             await _check(item, waiting)
+    if len(changes := plan.changes) > 1:  # An ACL must not refuse the second of two.
+        connection, targets = plan.view.connection, {c.target for c in changes if c.model}
+        await require_rights(connection, (connection.topics.desired(t, PROBE) for t in targets))
     return await _Applying(plan, waiting).run()
 
 
@@ -91,13 +95,7 @@ async def _check(item: Item, waiting: Waiting) -> None:
     ctx = item.ctx
     if item.draft:
         sign(item.draft)  # which refuses one that is too large
-        statuses = [device.status for device in item.devices if device.status]
-        if statuses and not any(set(ctx.signer.ids) & set(each.keys) for each in statuses):
-            raise Rejected(
-                Code.UNTRUSTED_KEY,
-                f"none of its {len(statuses)} device(s) trusts key {', '.join(ctx.signer.ids)}, "
-                "so nothing was published",
-            )
+        check_fleet(replace(ctx, notify=ignore))
     if not item.in_waves:
         return
     at_once = "With --no-waves the release goes to the whole target at once"
@@ -222,14 +220,18 @@ class _Applying:
         self._unconfirmed.append((confirmation, envelope, self._repair(item) if item else None))
 
     async def _confirm(self) -> None:
-        """The devices work side by side, so all share one timeout."""
-        ends = time.monotonic() + self._waiting.timeout_s
-        for confirmation, envelope, repair in self._unconfirmed:
-            left = replace(self._waiting, timeout_s=round(max(0, ends - time.monotonic())))
+        """The devices work side by side, so all deployments share one timeout."""
+
+        async def confirm(confirmation: Confirmation, sent: bytes, repair: Repair | None) -> None:
             try:
-                self._record(await confirmation.wait(envelope, left, repair))
+                self._record(await confirmation.wait(sent, self._waiting, repair))
             except DeploymentError as error:
                 self._fail(error)
+
+        await publish.for_each(
+            self._unconfirmed, lambda each: confirm(*each), len(self._unconfirmed)
+        )
+        self._result.outcomes.sort(key=lambda o: (o.model, -narrowness(o.target), o.target))
 
     def _repair(self, item: Item) -> Repair | None:
         return self._repairs.get((item.entry.model, item.fields.get("release")))
@@ -241,6 +243,8 @@ class _Applying:
                 d for d in outcome.devices if d.device in reached or d.state not in _ELSEWHERE
             )
             outcome = replace(outcome, devices=tuple(devices))
+        if outcome.state == "done" and not outcome.devices:
+            outcome = replace(outcome, state="published")
         self._result.outcomes.append(outcome)
 
     def _fail(self, error: DeploymentError) -> None:

@@ -163,6 +163,8 @@ def read_fleet_file(path: Path) -> FleetFile:
         raise _bad(f"{path} is not valid TOML: {error}") from None
     fleet = FleetFile(path, [], {})
     with at(path):
+        if not document:  # With --prune, what a failed script left would take every model away.
+            raise _bad(f"it is empty. For a fleet with nothing in it, write format = {FORMAT}")
         if (found := document.get("format", FORMAT)) != FORMAT:
             raise Rejected(
                 Code.UNSUPPORTED, f"it has format {found!r:.20} and this modeldrop reads {FORMAT}"

@@ -218,9 +218,9 @@ class ModelPlan:
                     versions = known.with_version(item.release.version, item.release.content)
         for number, builder in enumerate(builders):
             sequence = first + _SEQUENCE_GAP * number
-            builder = replace(builder, sequence=sequence, versions=versions or builder.versions)
+            builder = replace(builder, sequence=sequence)
             if number < len(items):
-                items[number].draft = _draft(items[number], builder)
+                items[number].draft = _draft(items[number], builder, versions)
             else:
                 self.withdrawals.append(builder.deployment(action=WITHDRAW))
 
@@ -330,11 +330,12 @@ def _changes_something(item: Item) -> bool:
     return bool(item.draft or item.steps.forward or item.uploads)
 
 
-def _draft(item: Item, builder: DeploymentBuilder) -> Deployment:
+def _draft(item: Item, builder: DeploymentBuilder, versions: dict[str, str]) -> Deployment:
     with at(item.entry.place):
         return builder.deployment(
             history=builder.history(item.release.digest) if item.release else (),
             allow_interface_change=item.entry.options.allow_interface_change,
+            versions=versions,
             **item.fields,
         )
 

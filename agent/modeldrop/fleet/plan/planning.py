@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
-from modeldrop.fleet.broker.keys import release_keys
 from modeldrop.fleet.broker.view import View, watch
-from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.context import DeployContext, wait_for_held
+from modeldrop.fleet.deploy.mode import DeployMode
 from modeldrop.fleet.deploy.signer import Signer
-from modeldrop.fleet.plan.changes import Change
+from modeldrop.fleet.deploy.targets import nearest_target
+from modeldrop.fleet.plan.changes import Action, Change
 from modeldrop.fleet.plan.file import RELEASES, Entry, FleetFile
 from modeldrop.fleet.plan.models import ModelPlan
 from modeldrop.fleet.plan.ranking import Memberships
@@ -19,12 +21,15 @@ from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.signing import SigningKey
 from modeldrop.protocol.topics import ALL
 
+_MAX_HINTS = 20
+
 
 @dataclass(frozen=True)
 class Choices:
     prune: bool = False
     waves: bool = True
     read_blobs: bool = True
+    outrank: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ async def open_fleet(
         watch(connection, overview=True, targets=targets) as view,
     ):
         view.require_complete()
-        yield view, Signer.of(keys, release_keys(view))
+        yield view, Signer.of(keys, load_trusted_keys(config.trust)).within(view)
 
 
 @contextlib.asynccontextmanager
@@ -76,10 +81,20 @@ async def planned(
         memberships = Memberships({device.name: device.targets for device in view.addressed(ALL)})
         models = []
         for name in sorted(entries.keys() | model_names(view)):
-            ctx = DeployContext(view, signer, ALL, name, notify)
+            ctx = DeployContext(
+                view, signer, ALL, name, notify, DeployMode(outrank=choices.outrank)
+            )
+            if signer.trusted:
+                await wait_for_held(ctx)
             models.append(ModelPlan(ctx, entries.get(name, []), memberships, choices.prune))
             await models[-1].compare(releases, choices.waves)
-        yield Plan(view, signer, models)
+        plan = Plan(view, signer, models)
+        added = {c.target for c in plan.changes if c.action == Action.ADD and not c.devices}
+        for target in sorted(added - {ALL})[:_MAX_HINTS]:
+            if not view.addressed(target) and (nearest := await nearest_target(view, target)):
+                text = f"no device of {target} has ever reported; did you mean {nearest}?"
+                notify(Notice("note", text))
+        yield plan
 
 
 def model_names(view: View) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import tomlkit
 
 from modeldrop.fleet.broker.view import View
-from modeldrop.fleet.deploy.context import DeployContext
+from modeldrop.fleet.deploy.context import DeployContext, wait_for_held
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.plan.changes import named, toml_value
 from modeldrop.fleet.plan.file import FORMAT, RELEASES, at, table_name
@@ -35,6 +35,8 @@ async def write_fleet_file(view: View, signer: Signer, path: Path, notify: Notif
     contexts = [
         DeployContext(view, signer, ALL, name, notify) for name in sorted(model_names(view))
     ]
+    for ctx in contexts:
+        await wait_for_held(ctx)
     found = [(ctx, *each) for ctx in contexts for each in _tables(ctx, memberships)]
     folder, saved, tables = path.parent / RELEASES, set(), []
     for ctx, target, table in found:
@@ -56,6 +58,8 @@ def _tables(ctx: DeployContext, memberships: Memberships) -> Iterator[tuple[str,
     claims = ctx.claims()
     if unknown := sorted(ctx.view.desired.get(ctx.model, {}).keys() - claims.keys()):
         ctx.note(f"{ctx.model} on {named(unknown)} is left out: name its key with --trust")
+    for difference in ctx.view.differences(ctx.signer.trusted, ctx.model):
+        ctx.note(f"{difference}; the file has {'that' if difference.claim else 'the former'}")
     for target, steps in Steps.by_target(claims).items():
         if steps.forward:
             raise Rejected(
