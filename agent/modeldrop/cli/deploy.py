@@ -41,7 +41,7 @@ Pin = Annotated[bool, Option("--pin", help="Hold the target here, against wider 
 @dataclass(frozen=True)
 class Mode(Group):
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Make every check, show the plan, and publish nothing.")
+        bool, Option("--dry-run", help="Check it, show the plan, and publish nothing.")
     ] = False
     out: Out = None
     base: Annotated[

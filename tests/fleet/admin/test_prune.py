@@ -99,3 +99,12 @@ def test_prune_refuses_what_it_cannot_be_sure_of(fleet, big):
     ):
         listed.prune()
     until(lambda: retained(fleet, "blobs/#") == before)
+
+
+def test_killed_push_does_not_block_prune(fleet, background, affine):
+    push = background("push", affine(2), "--name", "m", "--all", "--timeout", 600)
+    until(lambda: retained(fleet, "all/desired/m"), what=push.err)
+    assert retained(fleet, "pending/m/+")
+    push.kill()
+    until(lambda: not retained(fleet, "pending/#"))
+    assert fleet.client.prune()[0].skipped is None
