@@ -31,7 +31,9 @@ STEP = claim("devices/d", 5, rollout=RolloutPlan(target="all", waves=("1", "100%
         ([], claim("groups/left", 5), False),
     ],
 )
-def test_only_what_is_newer_and_still_stands_is_a_difference(on_broker, on_device, lost, hands_back):
+def test_only_what_is_newer_and_still_stands_is_a_difference(
+    on_broker, on_device, lost, hands_back
+):
     d = on_device.deployment
     update = d.model_dump(include={"target", "sequence", "version", "pin"}) | {"phase": "active"}
     report = ModelStatus(update=update, seen={d.target: d.sequence})

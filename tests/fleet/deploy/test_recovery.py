@@ -102,6 +102,9 @@ def test_versions_pins_and_a_wrong_clock_outlast_the_brokers_disk(
     assert [past["version"] for past in deployments(fleet)["all"]["history"]] == ["v2"]
     fleet.client.withdraw("m", key=fleet.key, to="devices/a")
     until_served(fleet, {"a": "v3", "b": "v3"})
+    earlier = f"modeldrop/blobs/m/{ahead.release}"
+    fleet.wire.publish(earlier, b"", retain=True)
+    assert fleet.client.prune()[0].skipped is None
 
 
 def test_what_a_released_device_cannot_prove_is_refused_with_its_remedy(fleet, affine, monkeypatch):
@@ -146,7 +149,7 @@ def test_one_devices_word_neither_steers_a_push_nor_stops_it_in_silence(fleet, a
     outcome = fleet.push(affine(2), version="v1", **options)
     assert outcome.sequence <= time.time() * 1000
     assert not deployments(fleet)["all"]["history"]
-    assert any(f"faulty will pass this over" in n.text and str(huge) in n.text for n in notes)
+    assert any("faulty will pass this over" in n.text and str(huge) in n.text for n in notes)
     with pytest.raises(Rejected, match="no clock gives"):
         fleet.push(affine(2), outrank=huge)
 

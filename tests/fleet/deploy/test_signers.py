@@ -40,7 +40,9 @@ def test_history_goes_on_under_the_fleets_keys_and_not_under_a_revoked_one(fleet
     generate_key(new), generate_key(admin)
 
     def publish_keys(version, trusted, by=admin, **fields):
-        admins, *keys = (encode_public_key(load_public_key(tmp_path / f"{k.name}.pub")) for k in (by, *trusted))
+        admins, *keys = (
+            encode_public_key(load_public_key(tmp_path / f"{k.name}.pub")) for k in (by, *trusted)
+        )
         document = FleetKeys(
             version=version, admins=[admins], threshold=1, keys=[{"key": k} for k in keys], **fields
         )

@@ -61,7 +61,9 @@ def test_rollout_takes_its_groups_in_turn_and_a_halt_spares_the_rest(
 
 @pytest.mark.parametrize("version", ["5", "3.1.1"])
 def test_target_that_the_acl_denies_stops_the_others_too(fleet, tmp_path, version):
-    rules = "topic readwrite #\nuser site\ntopic read #\ntopic write modeldrop/devices/a/desired/+\n"
+    rules = (
+        "topic readwrite #\nuser site\ntopic read #\ntopic write modeldrop/devices/a/desired/+\n"
+    )
     (tmp_path / "acl").write_text(rules)
     fleet.broker.extra = f"acl_file {tmp_path / 'acl'}"
     fleet.broker.stop()

@@ -45,6 +45,7 @@ class _Pruner:
         self._sizes: dict[str, dict[str, int]] = defaultdict(dict)
         self._leases: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._pushed_to: set[str] = set()
+        self._listed_all = False
         self._link = connection.session.link
 
     def on_message(self, address: Address, message: Message) -> None:
@@ -70,10 +71,10 @@ class _Pruner:
         if not (await connection.listing([self._topics.pending("+", "+")], _QUIET_S)).complete:
             raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
         # A short listing of blobs is safe: it only leaves some for the next time.
-        complete = (await connection.listing([everything], _QUIET_S)).complete
+        self._listed_all = (await connection.listing([everything], _QUIET_S)).complete
         connection.session.unsubscribe([everything])
         results = [await self._prune(model, dry_run) for model in sorted(self._sizes)]
-        if not complete:
+        if not self._listed_all:
             results.append(Pruned("*", 0, 0, 0, "the broker listed only some blobs: prune again"))
         return results
 
@@ -96,7 +97,7 @@ class _Pruner:
     async def _kept(self, model: str) -> set[str]:
         if not self._view.desired.get(model) and not self._view.devices:
             raise Rejected(Code.INCOMPLETE_LISTING, "no deployment or device is in sight (ACL?)")
-        wanted: set[str] = set()
+        wanted, earlier, current = set[str](), set[str](), set[str | None]()
         for target, envelope in self._view.desired.get(model, {}).items():
             try:
                 deployment = peek(envelope)
@@ -104,6 +105,11 @@ class _Pruner:
             except Rejected as error:
                 raise Rejected(error.code, f"the deployment on {target}: {error}") from None
             wanted.update(past.release for past in deployment.releases() if not past.mirror)
+            earlier.update(past.release for past in deployment.history)
+            current.add(deployment.release)
+        if self._listed_all:
+            # A broker that lost its data has none of the releases in a history from before that.
+            wanted -= earlier - current - self._sizes[model].keys()
         reported: set[str] = set()
         for device in self._view.devices.values():
             if f"models/{model}" in device.unreadable:
