@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 
 from modeldrop import Client, Rejected, Unavailable
+from modeldrop.compiler.inspection import inspect
 from modeldrop.fleet.bundle.file import open_bundle
 from rigs.fleet import clean_environment
 from rigs.memory import MIB
@@ -26,27 +29,50 @@ def contents(path):
         return [(e.document, e.key_ids) for e in bundle.entries], sum(bundle.sizes.values())
 
 
-def test_release_is_built_with_no_key_and_no_broker_in_little_memory(
-    fleet, simulate, affine, tmp_path, scale, pytestconfig
-):
-    size, out = scale(2, 200) * 1_000_000, tmp_path / "release.bundle"
-    model = affine(2, padding_bytes=size)
-    fleet.broker.stop()
+def build_in_ci(broker, model, out, root):
+    """The bundle's deployment, after a `push` with no key that stayed under 100 MiB."""
     arguments = ["push", model, "--name", "m", "--version", "v1", "--all", "--out", out]
     done = subprocess.run(
-        [sys.executable, "-c", MEASURED, *arguments, "--broker", fleet.broker.url],
+        [sys.executable, "-c", MEASURED, *arguments, "--broker", broker.url],
         env=clean_environment(),
-        cwd=pytestconfig.rootpath / "tests",
+        cwd=root / "tests",
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     assert "were not checked" in done.stderr and "modeldrop sign" in done.stdout
     peak = int(done.stdout.rpartition("peak ")[2])
-    print(f"peak: {peak / MIB:.0f} MiB")
+    print(f"{model.stat().st_size / 1e6:.0f} MB of {model.suffix}: peak {peak / MIB:.0f} MiB")
     assert peak < 100 * MIB
     ((deployment, key_ids),), stored = contents(out)
-    assert (deployment.version, len(key_ids)) == ("v1", 0) and stored > size
+    assert (deployment.version, len(key_ids)) == ("v1", 0) and stored > model.stat().st_size
+    return deployment
+
+
+def test_onnx_weights_stay_out_of_the_commands_memory(broker, tmp_path, scale, pytestconfig):
+    rows, model = scale(40, 200) * 250, tmp_path / "wide.onnx"
+    weights = np.random.default_rng(0).random((rows, 1000), np.float32)
+    x, y = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, size])
+        for name, size in (("x", rows), ("y", 1000))
+    )
+    product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph(
+        [product], "g", [x], [y], [onnx.numpy_helper.from_array(weights, "w")]
+    )
+    opset = onnx.helper.make_opsetid("", 17)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[opset], ir_version=8), model)
+    assert inspect(model).weight_bytes == weights.nbytes
+    broker.stop()
+    build_in_ci(broker, model, tmp_path / "release.bundle", pytestconfig.rootpath)
+
+
+def test_release_is_built_with_no_key_and_no_broker_in_little_memory(
+    fleet, simulate, affine, tmp_path, scale, pytestconfig
+):
+    model, out = affine(2, padding_bytes=scale(20, 200) * 1_000_000), tmp_path / "release.bundle"
+    fleet.broker.stop()
+    deployment = build_in_ci(fleet.broker, model, out, pytestconfig.rootpath)
 
     with pytest.raises(Unavailable):
         fleet.client.rollback("m", to="all", out=out)

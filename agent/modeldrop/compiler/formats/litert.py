@@ -137,7 +137,7 @@ def _buffer_bytes(buffer: Table, file_bytes: int) -> int:
     # Large models keep their weights behind the flatbuffer.
     offset, size = buffer.number(1, "Q"), buffer.number(2, "Q")
     if offset <= 1:
-        return len(buffer.blob(0))
+        return buffer.vector(0, 1)[1]
     if offset + size > file_bytes:
         raise struct.error("weights lie past the end of the file")
     return int(size)

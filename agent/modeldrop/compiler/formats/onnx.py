@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from modeldrop.compiler.formats.onnx_outline import outline
 from modeldrop.compiler.importers import compile_obstacles
 from modeldrop.compiler.probe import loads_here
 from modeldrop.compiler.report import Report
@@ -47,8 +48,9 @@ def read(path: Path) -> Report:
 
     damaged = Rejected(Code.BAD_MODEL, f"{path} is an ONNX model that is cut short or damaged")
     try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
-    except DecodeError:
+        encoded, left_out_bytes = outline(path)
+        model = onnx.load_model_from_string(encoded)
+    except (DecodeError, ValueError):
         raise damaged from None
     if not (model.graph.output and model.opset_import):
         raise damaged
@@ -92,6 +94,7 @@ def read(path: Path) -> Report:
         {"onnx": tuple(own)} | {to: tuple(own) or causes for to, causes in compiled.items()},
         operators=dict(operators.most_common()),
         weight_bytes=sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in weights)
+        + left_out_bytes
         + external_bytes,
         details={
             "ir_version": model.ir_version,
