@@ -90,6 +90,13 @@ def unmap_freed_blocks() -> None:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
+def map_resident(descriptor: int) -> object:
+    """Linux only. While the result is kept, the whole file counts towards this process's size."""
+    import mmap
+
+    return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+
+
 def die_with_parent() -> None:
     """Have the kernel kill this process, even inside native code, when its parent ends."""
     if IS_LINUX:

@@ -75,8 +75,15 @@ def test_nothing_secret_is_found_where_a_release_is_kept(fleet, tmp_path, encryp
     fleet.cli("export", "-o", bundle := tmp_path / "bundle", "--trust", f"{fleet.key}.pub")
     mirror = {"mirror": "https://127.0.0.1:1/m", "mirror_dir": tmp_path / "mirror"}
     fleet.push(model, name="mirrored", to="devices/other", wait=None, **options, **mirror)
+    fleet.push(model, out=(unpublished := tmp_path / "unpublished"), **options)
     fleet.broker.stop()
-    places = [fleet.broker.folder / "mosquitto.db", bundle, pi.state_dir, tmp_path / "mirror"]
+    places = [
+        fleet.broker.folder / "mosquitto.db",
+        bundle,
+        unpublished,
+        pi.state_dir,
+        tmp_path / "mirror",
+    ]
     assert list(map(found_in, places)) == [set() if encrypted else set(SECRETS)] * len(places)
     assert not found_in(pi.folder / "log") and not list(temporary.iterdir())
 

@@ -1,6 +1,5 @@
 """Decrypting a release's files into this worker's memory."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ class Decryptor:
         system.disable_core_dumps()
         self.cipher = Cipher(cipher_key)
         self._descriptors: list[int] = []
-        self._mappings: list[mmap.mmap] = []
+        self._mappings: list[object] = []
 
     def plain_load(self, load: ipc.Load) -> ipc.Load:
         plain = load.copy()
@@ -39,8 +38,7 @@ class Decryptor:
         for descriptor in self._descriptors:
             name = str(Path(_path_of(descriptor)).readlink())
             if name not in mapped and os.fstat(descriptor).st_size:
-                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                self._mappings.append(mmap.mmap(descriptor, 0, flags, mmap.PROT_READ))
+                self._mappings.append(system.map_resident(descriptor))
 
     def _memory_file(self, path: str) -> str:
         try:
