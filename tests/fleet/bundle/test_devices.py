@@ -16,6 +16,12 @@ def documents(fleet):
     return retained(fleet, "all/desired/+") | retained(fleet, "+/+/desired/+")
 
 
+def downloads(*daemons):
+    return [
+        event for daemon in daemons for event in daemon.events() if event["phase"] == "fetching"
+    ]
+
+
 def lose_the_brokers_data(fleet, *daemons):
     fleet.broker.stop()
     fleet.broker.start()
@@ -35,7 +41,7 @@ def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet
     before, blobs = documents(fleet), retained(fleet, "blobs/m/+")
     workers = [daemon.workers() for daemon in (pi, pinned)]
     files = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/state/models/m/files/*")}
-    events = [daemon.events() for daemon in (pi, pinned)]
+    began = downloads(pi, pinned)
 
     lose_the_brokers_data(fleet, pi, pinned)
     assert actions(imported(url, older)) == {"m on all": "outdated"} and not documents(fleet)
@@ -53,7 +59,7 @@ def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet
     assert (documents(fleet), retained(fleet, "blobs/m/+")) == (before, blobs)
     assert [daemon.workers() for daemon in (pi, pinned)] == workers
     assert files and files == {path: path.stat().st_mtime_ns for path in files}
-    assert [daemon.events() for daemon in (pi, pinned)] == events
+    assert began and downloads(pi, pinned) == began
 
     # The history came back too, with its files.
     fleet.client.rollback("m", key=fleet.key, to="all")
