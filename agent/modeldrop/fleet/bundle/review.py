@@ -67,12 +67,14 @@ def _deployment(deployment: Deployment, release: Release | None) -> Iterator[Lin
     if deployment.action == SERVE:
         shown |= {"version", "release", "gates", "history"}
         yield "version", str(deployment.version)
+        yield from _flat("gates", deployment.gates.model_dump(mode="json", exclude_none=True))
         yield "release", str(deployment.release)
         if release:
+            if release.version != deployment.version:
+                yield "release's own version", release.version
             yield from _release(release)
         else:
             yield "files", "NOT IN THIS BUNDLE: they may hold anything, native code included"
-        yield from _flat("gates", deployment.gates.model_dump(mode="json", exclude_none=True))
         for past in deployment.history:
             mirror = f", from {_quoted(past.mirror)}" if past.mirror else ""
             when = f"sequence {past.sequence}, issued {_quoted(past.issued_at)}"
@@ -86,7 +88,6 @@ def _release(release: Release) -> Iterator[Line]:
     yield "native code", f"YES, which runs on the devices: {', '.join(native)}" if native else "no"
     if release.encryption:
         yield "encrypted", f"with model key {release.encryption.key_id}; digests are of ciphertext"
-    yield "reported version", release.version
     for variant in release.variants:
         yield f"variant {variant.name}", f"runtime {variant.runtime}"
         yield from ((f"  {role}", _file(file)) for role, file in variant.files.items())
@@ -96,11 +97,13 @@ def _release(release: Release) -> Iterator[Line]:
             yield name, _file(file)
     yield from _flat("recipe", release.recipe)
     for sample in release.samples:
-        yield "sample", _quoted(sample.name)
+        rest = sample.model_dump(
+            mode="json", exclude={"name", "job", "reference"}, exclude_defaults=True
+        )
+        yield "sample", f"{_quoted(sample.name)} {_quoted(rest)}"
         yield "  job", _file(sample.job)
         if sample.reference:
             yield "  reference", _file(sample.reference)
-        yield from _others(sample, {"name", "job", "reference"}, "  ")
     shown = {"version", "variants", "labels", "code", "recipe", "samples", "encryption"}
     yield from _others(release, shown, "release.")
 
