@@ -92,7 +92,7 @@ def test_each_user_runs_its_commands(secured, tmp_path, affine):
         for user in ("viewer", "operator"):
             with (
                 Client(**secured.settings(user)) as client,
-                pytest.raises(Rejected, match="author"),
+                pytest.raises(Rejected, match="must be able to"),
             ):
                 client.forget("pi-8")
         assert "is forgotten" in fleet.cli("forget", "pi-8", *options("cleaner")).stdout
