@@ -86,7 +86,7 @@ def test_device_settles_and_tries_no_refused_release_twice(story):
     state, kept = ModelState(), ()
     for arrival, is_sound, on_probation in story:
         kept = admit(kept, arrival) or kept
-        state, wanted = state.with_claims(kept), winner(kept, TARGETS)
+        state, wanted = state.with_claim(arrival), winner(kept, TARGETS)
         before, step = state.serving, policy.next_step(state, wanted)
         if isinstance(step, policy.Install) and is_sound:
             label = step.attempt().model_dump(include={"release", "version", "target", "sequence"})

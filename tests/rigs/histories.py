@@ -55,7 +55,7 @@ class Device:
 
     def change_trust(self, rights):
         self.rights, self.trust = rights, Trust("m", keys_of(rights), TARGETS)
-        self.handle(ev.KeysChanged(self.trust.keys))
+        self.handle(ev.TrustChanged(self.trust))
 
     def wanted(self):
         winner = self.trust.winner(self.state)

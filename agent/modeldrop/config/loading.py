@@ -29,7 +29,11 @@ def load_config(
     if path is None and environment.get(f"{_PREFIX}CONFIG"):
         path = Path(environment[f"{_PREFIX}CONFIG"])
     layers = [
-        (str(path), _read(path) if path else {}, path.absolute().parent if path else Path.cwd()),
+        (
+            str(path),
+            read_toml(path) if path else {},
+            path.absolute().parent if path else Path.cwd(),
+        ),
         ("the environment", _from_environment(environment), Path.cwd()),
         (
             "the options",
@@ -42,7 +46,7 @@ def load_config(
         for key, value in values.items():
             if key == "limits" and isinstance(value, dict) and key in merged:
                 value = merged[key].model_dump() | value
-            merged[key] = _setting(key, value, source, folder)
+            merged[key] = check_setting(key, value, source, folder)
     try:
         config = Config.model_validate(merged)
     except ValidationError as error:
@@ -83,7 +87,7 @@ def check_secret_exists(path: Path, what: str) -> None:
         ) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, "the config file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -111,7 +115,7 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
-def _setting(key: str, value: Any, source: str, folder: Path) -> Any:
+def check_setting(key: str, value: Any, source: str, folder: Path) -> Any:
     """Check one key by itself, so that an error names where it came from."""
     if holds_a_private_key(repr(value)):
         raise Rejected(

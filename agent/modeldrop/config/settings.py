@@ -164,6 +164,15 @@ def _named(streams: tuple["Stream", ...]) -> tuple["Stream", ...]:
     return tuple(named)
 
 
+def _lockable(path: str) -> str:
+    """A misspelt lock would lock nothing."""
+    first, _, rest = path.partition(".")
+    inner = {"limits": Limits.model_fields, "model": (rest,)}.get(first, ())
+    if first not in Config.model_fields or (rest and rest not in inner):
+        raise ValueError("expected a setting, such as broker, limits.max_job_bytes or model.birds")
+    return path
+
+
 Urls = Annotated[str | tuple[str, ...], AfterValidator(_urls)]
 Name = Annotated[str, AfterValidator(_name)]
 Levels = Annotated[str, AfterValidator(_levels)]
@@ -207,6 +216,8 @@ class Stream(Section):
             raise ValueError("a stream has either a topic or a source")
         if self.topic and self.fps:
             raise ValueError("fps goes with a source: a topic's sender sets its own rate")
+        if self.password_file and not (self.source and _address(self.source).lacks_a_password):
+            raise ValueError("password_file goes with a source such as rtsp://USER@camera/stream")
         return self
 
 
@@ -282,7 +293,7 @@ class Config(Section):
     update_groups: tuple[Name, ...] = ()
     admin: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()
     admin_threshold: Annotated[int, Field(ge=1, le=8)] = 1
-    locked: tuple[str, ...] = ()
+    locked: tuple[Annotated[str, AfterValidator(_lockable)], ...] = ()
     credentials_dir: File | None = None
     secret: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()
     update_window: Annotated[str, AfterValidator(_window)] | None = None
@@ -341,7 +352,9 @@ class Config(Section):
         """Those that no child process may read."""
         paths = (self.password_file, self.cert_key_file or self.cert_file, self._secret_file)
         cameras = (stream.password_file for stream in self.streams)
-        return [str(path) for path in (*paths, *cameras, *self.secret) if path]
+        files = (*paths, *cameras, *self.secret)
+        others = (path for path in files if path and path.parent != self.credentials_dir)
+        return [str(path) for path in (self.credentials_dir, *others) if path]
 
     def for_model(self, name: str) -> ModelSettings:
         return self.model.get(name) or ModelSettings()

@@ -2,7 +2,7 @@
 
 import re
 from typing import Literal, NamedTuple, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 Kind = Literal["rtsp", "http", "v4l2", "alsa", "file"]
 
@@ -64,6 +64,16 @@ class Address(NamedTuple):
     def may_hold_a_secret(self) -> bool:
         """Cameras also take passwords and tokens in a URL's path and query."""
         return self.place.rstrip("/") != self.shown and self.kind in ("rtsp", "http")
+
+    @property
+    def lacks_a_password(self) -> bool:
+        """Whether it names a user, and no more."""
+        url = urlsplit(self.place if self.kind in ("rtsp", "http") else "")
+        return bool(url.username) and url.password is None
+
+    def with_password(self, password: str) -> Self:
+        user, _, rest = self.place.rpartition("@")
+        return self._replace(place=f"{user}:{quote(password, safe='')}@{rest}")
 
     def __repr__(self) -> str:
         return self.shown

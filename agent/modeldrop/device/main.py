@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modeldrop.config.copies import read_copies
 from modeldrop.config.identity import IDENTITY_FILE, DeviceIdentity, default_state_dir, identify
@@ -23,6 +23,10 @@ from modeldrop.protocol.status import Problem
 from modeldrop.transport.mqtt.connect import check_credentials
 from modeldrop.version import __version__
 
+if TYPE_CHECKING:
+    from modeldrop.device.management.manager import Management
+    from modeldrop.protocol.trust import Chain
+
 log = logging.getLogger(__name__)
 
 
@@ -33,11 +37,12 @@ def serve(read_config: Callable[[], Config]) -> int:
     faulthandler.enable()
     to_journal = start_logging()
     try:
-        config = with_credentials(read_config())
+        config = read_config()
         trusted_keys(config)
-        check_credentials(config)
-        logging.getLogger("modeldrop").setLevel(config.log_level.upper())
-        return asyncio.run(_serve(config, lambda: with_credentials(read_config())))
+        status, management = asyncio.run(_serve(config, read_config))
+        if management and not status:
+            management.restart_if_due()
+        return status
     except ModeldropError as error:
         if not to_journal:
             raise
@@ -45,16 +50,31 @@ def serve(read_config: Callable[[], Config]) -> int:
         return 1
 
 
-async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
+async def _serve(
+    config: Config, read_config: Callable[[], Config]
+) -> tuple[int, "Management | None"]:
     loop, status = asyncio.get_running_loop(), 0
     loop.set_default_executor(ThreadPoolExecutor(8))
     state_dir = config.state_dir or default_state_dir()
 
     def reload() -> None:
         try:
-            daemon.reload(read_config())
+            daemon.reload(now := read_config())
         except ModeldropError as error:
-            log.error("nothing was reloaded: %s", error, extra={"code": error.code})
+            return log.error("nothing was reloaded: %s", error, extra={"code": error.code})
+        changed = (name for name, value in now if value != getattr(config, name))
+        if others := [name for name in changed if name != "trust"]:
+            log.warning("a change of %s takes a restart", ", ".join(others))
+        return None
+
+    def stop() -> None:
+        daemon.restarting = False
+        daemon.stopping.set()
+
+    def build(effective: Config, chain: "Chain | None" = None) -> Daemon:
+        check_credentials(effective)
+        logging.getLogger("modeldrop").setLevel(effective.log_level.upper())
+        return Daemon(effective, device, state_dir, stored, chain)
 
     def bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # After a bug the daemon's state is unknown, and nobody can inspect the board.
@@ -62,11 +82,16 @@ async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
         nonlocal status
         log.critical("%s", context["message"], exc_info=context.get("exception"))
         status = 1
-        daemon.stopping.set()
+        stop()
 
     with claim_folder(state_dir) as stored:
         device, problems = (config.device, []) if config.device else _own_name(state_dir)
-        daemon = Daemon(config, device, state_dir, stored)
+        management = None
+        if config.admin:
+            from modeldrop.device.management.manager import Management
+
+            management = Management(config, device, state_dir, with_credentials, build)
+        daemon = management.daemon if management else build(with_credentials(config))
         daemon.presence.problems += problems
         log.info("modeldrop %s is device %s, with its state in %s", __version__, device, state_dir)
         notifier = Notifier.if_supervised(daemon)
@@ -75,15 +100,15 @@ async def _serve(config: Config, read_config: Callable[[], Config]) -> int:
             signal.SIGHUP, lambda: notifier.reload(reload) if notifier else reload()
         )
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, daemon.stopping.set)
+            loop.add_signal_handler(number, stop)
         # All that exists now lives for ever; a full collection need not walk it between jobs.
         gc.freeze()
         async with asyncio.TaskGroup() as group:
-            notifying = group.create_task(notifier.run()) if notifier else None
+            helpers = [group.create_task(part.run()) for part in (notifier, management) if part]
             await daemon.run()
-            if notifying:
-                notifying.cancel()
-    return status
+            for task in helpers:
+                task.cancel()
+    return status, management
 
 
 def _own_name(state_dir: Path) -> tuple[str, list[Problem]]:

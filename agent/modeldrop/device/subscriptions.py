@@ -46,12 +46,16 @@ class DeploymentSubscriptions:
         self._retention: Retention | None = None
         self._shares: bool | None = None
         self._got_retained = False
+        self._filters: list[str] = []
         self._fetch_due, self._status_seen = asyncio.Event(), asyncio.Event()
 
-    def subscribe(self) -> None:
-        """Calling it again brings every retained deployment again."""
-        topics, models = self._topics, self._config.models
+    def subscribe(self, config: Config) -> None:
+        """Calling it again follows a change of groups, and brings all that is retained again."""
+        self._config, self._targets = config, targets_of(self._device, config.all_groups())
+        topics, models = self._topics, config.models
         filters = [topics.desired(t, m) for t in self._targets for m in models or ("+",)]
+        self._session.unsubscribe(set(self._filters) - set(filters))
+        self._filters = filters
         self._session.subscribe(filters if models else [*filters, topics.model_list()])
         self._fetch_again()
 

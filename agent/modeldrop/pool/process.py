@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from modeldrop.protocol.errors import Code, error_for
 from modeldrop.transport import LARGE_PAYLOAD_BYTES
 from modeldrop.worker import ipc
 from modeldrop.worker.ipc import Failure, Kind
+
+log = logging.getLogger(__name__)
 
 DEFAULT_LIMITS = ipc.Limits(
     max_tensor_bytes=256 << 20,
@@ -217,6 +220,8 @@ class Worker(asyncio.BufferedProtocol):
         self._process.kill()
         status = await asyncio.to_thread(self._process.wait)
         output = self._child.last_output()
+        if output.strip() and not self._killed_for:
+            log.info("worker %d ended, and last printed: %s", self._process.pid, output.strip())
         failure = self._cause = self._killed_for or self._explain(status, output)
         pending, self.pending = self.pending, deque()
         self.died_busy = bool(pending)

@@ -35,6 +35,7 @@ class Code(StrEnum):
     VERSION_SKIPPED = "version_skipped"
     SETTING_LOCKED = "setting_locked"
     NOT_MANAGED = "not_managed"
+    KEY_REVOKED = "key_revoked"
 
     # Permanent errors of a release
     LOAD_FAILED = "load_failed"

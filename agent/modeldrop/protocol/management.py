@@ -10,6 +10,7 @@ from modeldrop.protocol.signed import Document
 
 LOGS, RESTART, DOCTOR = "logs", "restart", "doctor"
 MAX_FOLLOW_S = 60
+NOT_MANAGED = "not managed, since its config names no admin key or it runs modeldrop 0.1.0"
 
 
 class Settings(Document):

@@ -4,8 +4,9 @@ Version N is signed by the threshold of the admins of version N-1, and by that o
 version expires, since a board may have no clock.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -21,6 +22,7 @@ from modeldrop.protocol.signing import (
     decode_public_key,
     envelope_of,
     key_id,
+    peek_document,
     verify_document,
 )
 
@@ -111,6 +113,8 @@ class Chain:
 
     anchor: Admins
     versions: tuple[Signed[FleetKeys], ...] = ()
+    passed: int = 0
+    """How many of the first versions are from before the time of the anchor's admins."""
 
     @property
     def latest(self) -> FleetKeys | None:
@@ -121,6 +125,10 @@ class Chain:
         return self.latest.version if self.latest else 0
 
     @property
+    def next_version(self) -> int:
+        return (self.version or self.passed) + 1
+
+    @property
     def admins(self) -> Admins:
         return self.latest.admin_keys() if self.latest else self.anchor
 
@@ -129,19 +137,37 @@ class Chain:
         return frozenset(name for signed in self.versions for name in signed.document.revoked)
 
     def with_version(self, version: int, envelope: bytes) -> Self:
-        """Raises unless it is the next one.
-
-        An empty chain may start at any version that the anchor's admins signed, because a board
-        may be set up after the first admins have been replaced.
-        """
-        if self.versions and version != self.version + 1:
+        """Raises unless it is the next one."""
+        if not self.version < version <= self.next_version:
             raise Rejected(
                 Code.STALE if version <= self.version else Code.VERSION_SKIPPED,
-                f"version {version} of the fleet's keys does not follow version {self.version}",
+                f"version {version} of the fleet's keys came where {self.next_version} is due",
             )
         signed = self.admins.verify(FleetKeys, envelope, address_of(version))
         signed.document.admin_keys().verify(FleetKeys, envelope, address_of(version))
-        return type(self)(self.anchor, (*self.versions, signed))
+        return replace(self, versions=(*self.versions, signed))
+
+    def passing_over(self, version: int, envelope: bytes) -> Self:
+        """For a version that `with_version` refused.
+
+        A board may be set up after the first admins have been replaced. Its chain then starts at
+        the first version that its own admins signed.
+        """
+        if not self.versions and version == self.next_version:
+            with contextlib.suppress(Rejected):
+                admins = peek_document(FleetKeys, envelope).admin_keys()
+                admins.verify(FleetKeys, envelope, address_of(version))
+                return replace(self, passed=version)
+        return self
+
+    def walk(self, envelopes: Iterable[tuple[int, bytes]]) -> Self:
+        """As far as `envelopes` lead. Each comes with its version, which may be there twice."""
+        for version, envelope in sorted(envelopes, key=lambda pair: pair[0]):
+            try:
+                self = self.with_version(version, envelope)
+            except Rejected:
+                self = self.passing_over(version, envelope)
+        return self
 
     def envelopes(self) -> dict[int, bytes]:
         return {signed.document.version: envelope_of(signed) for signed in self.versions}

@@ -43,7 +43,9 @@ def test_spoiled_deployments_are_refused_and_change_nothing(fleet, affine, tmp_p
         fleet.wire.publish(DESIRED, envelope, retain=True)
     pi.until(lambda: len(refusals(pi)) == len(attempts))
     assert refusals(pi) == [code for code, _ in attempts]
-    assert pi.model("m") == reported and pi.ask("m")["model_version"] == "v3"
+    (held,) = pi.until(lambda: pi.model("m")["held"])
+    assert peek(held.encode()).version == "v3" and pi.model("m") == reported | {"held": [held]}
+    assert pi.ask("m")["model_version"] == "v3"
 
     fleet.wire.publish(DESIRED, old, retain=True)
     pi.until(lambda: len(refusals(pi)) == len(attempts) + 1)

@@ -175,7 +175,7 @@ def test_stored_deployment_is_verified_again_at_load(tmp_path, public_key):
     key = public_key.with_suffix("")
     keys = {"k": TrustedKey(load_private_key(key, lambda: None).public_key())}
     envelope = signed(key, Deployment(target="all", model="m", sequence=5, action="withdraw"))
-    state = ModelState().with_claims([verify(envelope, target="all", model="m", keys=keys)])
+    state = ModelState().with_claim(verify(envelope, target="all", model="m", keys=keys))
     store = Store(tmp_path, "m")
     write_copies(store.folder / "state.json", state)
     assert StateFile(store).load(keys) == (state, None)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from modeldrop.config.settings import Config
+from modeldrop.config.settings import Config, Stream
 from modeldrop.device.jobs.job import Job
 from modeldrop.device.jobs.mqtt_reply import MqttReply
 from modeldrop.device.jobs.queue import JobQueue
@@ -36,6 +36,23 @@ def client_id(config: Config, device: str, purpose: str) -> str:
     return f"{device}-{purpose}{fleet}"
 
 
+def check_streams(config: Config) -> None:
+    prefix = config.prefix
+    for topic, _ in config.topic_streams():
+        if os.path.exists(topic):  # noqa: PTH110
+            log.warning("%s is taken as an MQTT topic: to read it, write file:%s", topic, topic)
+        levels, depth = topic.split("/"), prefix.count("/") + 1
+        ours = ("+", "#", "all", "groups", "devices", "blobs", "pending", "trust")
+        if names.wildcard_levels("/".join(levels[:depth]), prefix) is not None and (
+            "#" in levels[:depth] or set(levels[depth : depth + 1]) & set(ours)
+        ):
+            raise Rejected(
+                Code.BAD_CONFIG,
+                f"the stream {topic} takes in topics under {prefix}/, "
+                "so it would feed on results: name the cameras' topics alone",
+            )
+
+
 def _extra_bytes(message: Message) -> int:
     """A job's topic is kept in several forms, and each user property is two more objects."""
     return 4 * message.head_bytes + 160 * len(message.user or ())
@@ -54,26 +71,35 @@ class MqttJobSource:
         self._topics = Topics(config.prefix)
         self._replies = f"{config.prefix}/{config.replies}/"
         self._ids = (f"{run}-{n}" for run in [secrets.token_hex(4)] for n in itertools.count(1))
-        self._shared_filters: set[str] = set()
+        self.shared_filters: set[str] = set()
         self._probe = b""
         self._stopping = False
         self._probed, self.timeout_s = 0.0, min(5.0, config.health_interval_s / 2)
         self._echoed = False
         self.on_change: Callable[[], None] = lambda: None
-        self._streams = config.topic_streams()
-        self._check_streams()
-        self.own = self._session("jobs", persistent=True, on_message=self._own_job)
+        self._streams: list[tuple[str, Stream]] = []
+        self.own = self.new_session(config, "jobs", self._own_job, persistent=True)
         # Not on connecting: aedes handles a message before the subscription that preceded it.
         self.own.on_settled, self.own.on_disconnect = self.probe, self._disconnected
         self.own.subscribe([self._topics.infer(names.device_target(device), "#")])
         self.sessions = [self.own]
         # Clean, so that an absent member is dealt no jobs, and no old frames are kept for it.
-        self._shared = self._session("shared", persistent=False, on_message=self._shared_job)
-        self._shared.subscribe((topic for topic, _ in self._streams), qos=0)
+        self._shared = self.new_session(config, "shared", self._shared_job, persistent=False)
         self.streams = StreamOutput(config, device, self._shared, self._results_session)
         if self.streams.backlog:
             self._memory.outboxes.append(self.streams.backlog.memory_bytes)
-        if config.groups or config.streams:
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        """Follow its streams, and its groups from the next `share`. It may add to `sessions`."""
+        check_streams(config)
+        before = {topic for topic, _ in self._streams}
+        self._config, self._streams = config, config.topic_streams()
+        wanted = {topic for topic, _ in self._streams}
+        self._shared.subscribe(sorted(wanted - before), qos=0)
+        self._shared.unsubscribe(before - wanted)
+        self.streams.streams_changed()
+        if (config.groups or config.streams) and self._shared not in self.sessions:
             self.sessions.append(self._shared)
 
     def probe(self) -> None:
@@ -108,10 +134,10 @@ class MqttJobSource:
         """Take part in our groups' work for exactly these models."""
         groups = () if self._stopping else self._config.groups
         wanted = {self._topics.shared_jobs(group, model) for group in groups for model in models}
-        if wanted != self._shared_filters:
-            self._shared.subscribe(wanted - self._shared_filters)
-            self._shared.unsubscribe(self._shared_filters - wanted)
-            self._shared_filters = wanted
+        if wanted != self.shared_filters:
+            self._shared.subscribe(wanted - self.shared_filters)
+            self._shared.unsubscribe(self.shared_filters - wanted)
+            self.shared_filters = wanted
 
     async def stop_taking(self) -> None:
         """Leave the groups. From now on, our own QoS 1 jobs stay with the broker."""
@@ -121,21 +147,24 @@ class MqttJobSource:
         self._shared.unsubscribe(topic for topic, _ in self._streams)
         await self.settled()
 
+    async def groups_joined(self) -> None:
+        if self._shared in self.sessions:
+            await self._shared.settled()
+
     async def settled(self) -> None:
         """Wait until the broker knows which shared jobs we take."""
         if self._shared.link:
             await self._shared.settled()
 
-    def _session(
-        self, purpose: str, persistent: bool, on_message: Callable[[Message], None]
+    def new_session(
+        self, config: Config, purpose: str, on_message: Callable[[Message], None], persistent: bool
     ) -> Session:
-        config = self._config
         identity = ClientOptions.of(
             config.brokers(), client_id(config, self._device, purpose), persistent=persistent
         )
         limit = config.limits.max_job_bytes
         # A group's job is not dealt again after a crash, so its session has no need of probes.
-        probe_topic = self._topics.probe(self._device) if persistent else None
+        probe_topic = self._topics.probe(self._device) if purpose == "jobs" else None
         session = Session(
             config,
             identity,
@@ -168,7 +197,7 @@ class MqttJobSource:
         address = self._topics.parse(message.topic)
         if address and address.kind == "infer" and address.model != names.PROBE:
             if not (self._stopping and message.qos):
-                self._take(self.own, message, address)
+                self.take(self.own, message, address)
             return
         if message.receipt:
             self.own.ack(message.receipt)
@@ -183,7 +212,7 @@ class MqttJobSource:
     def _shared_job(self, message: Message) -> None:
         address = self._topics.parse(message.topic)
         if address and address.kind == "infer":
-            return self._take(self._shared, message, address)
+            return self.take(self._shared, message, address)
         if message.receipt:
             self._shared.ack(message.receipt)
         for topic, stream in self._streams:
@@ -202,7 +231,7 @@ class MqttJobSource:
                 queue.submit_frame(job)
         return None
 
-    def _take(self, session: Session, message: Message, address: Address) -> None:
+    def take(self, session: Session, message: Message, address: Address) -> None:
         now, (target, _, model, tail) = time.monotonic(), address
         misaddressed = len(model) > _MAX_TAIL_CHARS or len(tail or "") > _MAX_TAIL_CHARS
         if misaddressed:
@@ -253,19 +282,3 @@ class MqttJobSource:
         return Failure(
             Code.TOO_LARGE, f"the job has {message.discarded_bytes} bytes; max_job_bytes is {limit}"
         )
-
-    def _check_streams(self) -> None:
-        prefix = self._config.prefix
-        for topic, _ in self._streams:
-            if os.path.exists(topic):  # noqa: PTH110
-                log.warning("%s is taken as an MQTT topic: to read it, write file:%s", topic, topic)
-            levels, depth = topic.split("/"), prefix.count("/") + 1
-            ours = ("+", "#", "all", "groups", "devices", "blobs", "pending")
-            if names.wildcard_levels("/".join(levels[:depth]), prefix) is not None and (
-                "#" in levels[:depth] or set(levels[depth : depth + 1]) & set(ours)
-            ):
-                raise Rejected(
-                    Code.BAD_CONFIG,
-                    f"the stream {topic} takes in topics under {prefix}/, "
-                    "so it would feed on results: name the cameras' topics alone",
-                )

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _MAX_SOURCES = 1024
 
 
+def needs_backlog(config: Config) -> bool:
+    return bool(config.spool_bytes or any(stream.qos for stream in config.streams))
+
+
 class StreamOutput:
     """Results at QoS 0 go out on `session`. Those at QoS 1 have a backlog, with its own session."""
 
@@ -29,11 +33,14 @@ class StreamOutput:
         self._topics, self._target = Topics(config.prefix), device_target(device)
         self._replies: dict[tuple[int, str], StreamReply] = {}
         self.backlog: Backlog | None = None
-        if config.spool_bytes or any(stream.qos for stream in config.streams):
+        if needs_backlog(config):
             from modeldrop.device.jobs import backlog
 
             self._sessions.append(new_session())
             self.backlog = backlog.Backlog(config, self._sessions[1])
+
+    def streams_changed(self) -> None:
+        self._replies.clear()
 
     def reply_to(self, stream: Stream, source: str, tail: str | None) -> ReplyTo:
         """For any number of frames. A camera's `source` and `tail` are both its stream's name."""

@@ -1,7 +1,6 @@
 """One model on a device. Each event goes through `policy.decide`, is saved, and is acted on."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -16,14 +15,12 @@ from modeldrop.device.model.supervisor import WorkerSupervisor
 from modeldrop.device.model.tuning import TuningScheduler
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.storage.durable import on_disk
-from modeldrop.device.storage.state_file import StateFile
+from modeldrop.device.storage.state_file import StateFile, with_new_signers
 from modeldrop.device.storage.store import Damaged, Store
 from modeldrop.device.update.pipeline import UpdateAttempt
 from modeldrop.device.update.probation import Probation
 from modeldrop.protocol.deployment import Claim
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
-from modeldrop.protocol.signed import admit
-from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import Problem
 from modeldrop.transport.blobs import Blobs
 
@@ -75,16 +72,14 @@ class ModelController:
 
     def receive(self, claim: Claim) -> None:
         """Raises if the claim is a replay of an older one."""
-        known = self._state.verified_claims()
-        same = [c for c in known if (c.digest, c.key_id) == (claim.digest, claim.key_id)]
-        if not same and not admit(known, claim):
+        if self._state.with_claim(claim) is not self._state:
+            self._post(ev.ClaimArrived(claim))
+        elif all(known.digest != claim.digest for known in self._state.verified_claims()):
             sequence = claim.deployment.sequence
             raise Rejected(Code.STALE, f"sequence {sequence} is older than one already seen")
-        if not (same and same[0].signatures):
-            self._post(ev.ClaimArrived(claim))
 
-    def trust(self, keys: TrustedKeys) -> None:
-        self._post(ev.KeysChanged(keys))
+    def trust(self, trust: Trust) -> None:
+        self._post(ev.TrustChanged(trust))
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -113,6 +108,7 @@ class ModelController:
                 progress=update.progress if update else None,
                 resumed=bool(update and update.resumed),
             ),
+            claims=snapshot.standing_claims(state, self._trust),
             installed=state.serving,
             health=queue.health().model_copy(
                 update={"on_probation": bool(state.serving and state.serving.trial)}
@@ -135,9 +131,10 @@ class ModelController:
             await uninterrupted(self._apply(event))
 
     async def _apply(self, event: ev.Event) -> None:
-        if isinstance(event, ev.KeysChanged):
-            self._trust = dataclasses.replace(self._trust, keys=event.keys)
-        state, effects = decide(self._state, event, self._trust)
+        state = self._state
+        if isinstance(event, ev.TrustChanged):
+            self._trust, state = event.trust, with_new_signers(state, event.trust.keys)
+        state, effects = decide(state, event, self._trust)
         if ev.MustSave() in effects:
             try:
                 await self._file.save(state)

@@ -1,5 +1,6 @@
 """Comparing the desired release of a model with what is installed. No I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modeldrop.device.model.state import Attempt, Installed, ModelState
@@ -19,21 +20,30 @@ from modeldrop.protocol.topics import narrowness
 
 @dataclass(frozen=True)
 class Trust:
-    """Who may deploy one model on this device at present, and by which targets."""
+    """Who may deploy one model on this device at present, by which targets, and whether now."""
 
     model: str
     keys: TrustedKeys
     targets: tuple[str, ...]
+    revoked: frozenset[str] = frozenset()
+    hold: str | None = None
+    """Why updates must wait, if they must."""
 
-    def permits(self, key_id: str, native_code: bool = False) -> bool:
-        key = self.keys.get(key_id)
-        return bool(key and key.may_deploy(self.model) and (key.native_code or not native_code))
+    def permitted(self, signers: Sequence[str], native_code: bool = False) -> list[str]:
+        """Those of a document's `signers` whose signature counts."""
+        keys = {n: key for n in signers if (key := self.keys.get(n)) and key.may_deploy(self.model)}
+        return [
+            name
+            for name, key in keys.items()
+            if len(keys) >= key.signatures and (key.native_code or not native_code)
+        ]
 
     def permits_release(self, installed: Installed) -> bool:
-        return self.permits(installed.key_id, installed.native_code)
+        return bool(self.permitted(installed.signers, installed.native_code))
 
     def claims(self, state: ModelState) -> list[Claim]:
-        return [claim for claim in state.verified_claims() if self.permits(claim.key_id)]
+        """One that several keys signed is there once for each of them."""
+        return [c for c in state.verified_claims() if c.key_id in self.permitted(c.signers)]
 
     def winner(self, state: ModelState) -> Claim | None:
         return winner(self.claims(state), self.targets)
@@ -81,9 +91,9 @@ def next_step(
         # Revoking a key may uncover an older removal, and a revocation stops nothing.
         uncovered = serving and not serving_is_trusted and serving.sequence > deployment.sequence
         return Remove() if serving and not uncovered else None
-    label = (deployment.target, deployment.sequence, claim.key_id)
+    label = (deployment.target, deployment.sequence, claim.signers)
     if serving and serving.release == deployment.release:
-        unchanged = (serving.target, serving.sequence, serving.key_id) == label
+        unchanged = (serving.target, serving.sequence, serving.signers) == label
         return None if unchanged else Relabel(claim)
     # The history is only for a device that serves nothing, or that lost a release to damage.
     for wanted in deployment.releases():
@@ -91,6 +101,20 @@ def next_step(
         if may_try and not state.refusal(deployment.sequence, wanted.release):
             return Install(claim, wanted)
     return None
+
+
+def must_wait(state: ModelState, step: Install, trust: Trust) -> bool:
+    """A hold delays no rollback, no repair, and no escape from a release that lost its key."""
+    deployment, serving = step.claim.deployment, state.serving
+    # Release 0.1.0 does not mark a rollback, and gives it no probation.
+    is_stored = any(old.release == step.wanted.release for old in state.installed)
+    goes_back = (
+        deployment.rollback
+        or (deployment.rollout and deployment.rollout.halt)
+        or (is_stored and not deployment.gates.probation_s)
+    )
+    is_urgent = goes_back or state.damaged or (serving and not trust.permits_release(serving))
+    return bool(trust.hold) and not is_urgent
 
 
 def must_keep_interface(state: ModelState, claim: Claim) -> bool:
@@ -133,7 +157,7 @@ def attempt_for(state: ModelState, claim: Claim) -> Attempt | None:
         return None if serving else fresh.replace(phase=Phase.REMOVED)
     if serving and serving.release == deployment.release:
         return fresh.replace(phase=serving.attempt().phase)
-    running = state.candidate.attempt if state.candidate else None
+    running = state.candidate.attempt if state.candidate else state.waiting
     known = state.refusal(*fresh.key) or (running if running and running.key == fresh.key else None)
     return known.replace(target=deployment.target) if known else fresh
 

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from modeldrop.device.model.desired import Trust
 from modeldrop.device.model.state import Attempt, Installed
 from modeldrop.protocol.deployment import Claim, Deployment, ReleaseRef
 from modeldrop.protocol.phases import Phase
-from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import Timing
 
 
@@ -35,10 +35,10 @@ class ClaimArrived(Event):
 
 
 @dataclass(frozen=True)
-class KeysChanged(Event):
+class TrustChanged(Event):
     """Only with this event may the `Trust` that `decide` is given differ from the last."""
 
-    keys: TrustedKeys
+    trust: Trust
 
 
 @dataclass(frozen=True)

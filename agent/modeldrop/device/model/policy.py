@@ -11,7 +11,6 @@ from modeldrop.protocol.deployment import Claim
 from modeldrop.protocol.errors import FAULTS, Code, blames_release
 from modeldrop.protocol.interface import interface_change
 from modeldrop.protocol.phases import Phase, Trigger, advance
-from modeldrop.protocol.signed import admit
 from modeldrop.protocol.status import Problem
 from modeldrop.version import __version__
 
@@ -69,12 +68,7 @@ class _Decision:
             self._set_probation(restarts=-1)
 
     def claim_arrived(self, event: ev.ClaimArrived) -> None:
-        # The same claim again may bring the signatures that an older state folder lacks.
-        new = event.claim
-        known = self.state.verified_claims()
-        others = [c for c in known if (c.digest, c.key_id) != (new.digest, new.key_id)]
-        if claims := admit(others, new):
-            self.state = self.state.with_claims(claims)
+        self.state = self.state.with_claim(event.claim)
 
     def timed(self, event: ev.Timed) -> None:
         self.state = self.state.with_tuning(event.key, event.timings)
@@ -180,7 +174,7 @@ class _Decision:
         A crash or a timeout does not show that: the failing release may have taken the memory.
         """
         refuses = blames_release(event.code) and event.code not in FAULTS
-        if refuses or event.code == Code.RUNTIME_MISSING:
+        if refuses or event.code in (Code.RUNTIME_MISSING, Code.SECRET_MISSING):
             self.state = self.state.without(event.release)
 
     # After every event
@@ -192,11 +186,20 @@ class _Decision:
 
     def follow_claims(self) -> None:
         claim = self._trust.winner(self.state)
-        native_code = bool(claim and self._trust.permits(claim.key_id, native_code=True))
+        native_code = bool(claim and self._trust.permitted(claim.signers, native_code=True))
         if claim and native_code and self.state.refused:
             sequence = claim.deployment.sequence
             self._forget_refusals(lambda r: (r.sequence, r.code) == (sequence, Code.NOT_PERMITTED))
         step, running = self._next_step(claim), self.state.candidate
+        waited = self.state.waiting
+        if waited:
+            self._set(waiting=None)
+        if isinstance(step, Install) and desired.must_wait(self.state, step, self._trust):
+            waiting = step.attempt().replace(code=Code.UPDATE_HELD, detail=self._trust.hold)
+            self._set(candidate=None, unproved=None, waiting=waiting)
+            if waiting != waited:
+                self.effects.append(ev.Announce(waiting))
+            return
         if isinstance(step, Install):
             attempt = step.attempt()
             if (
@@ -249,7 +252,9 @@ class _Decision:
                 )
             )
         # With no claim, the state was lost: any file may belong to the release that should serve.
-        if (booting or freed or before.candidate) and state.claims and not state.candidate:
+        # An update that waits keeps what it has downloaded.
+        ended = booting or freed or before.candidate or before.waiting
+        if ended and state.claims and not (state.candidate or state.waiting):
             self.effects.append(ev.CollectGarbage(kept))
 
     # Shared parts
@@ -277,7 +282,7 @@ class _Decision:
 
     def _next_step(self, claim: Claim | None) -> Install | Relabel | Remove | None:
         serving = self.state.serving
-        trusted = not serving or self._trust.permits(serving.key_id)
+        trusted = not serving or bool(self._trust.permitted(serving.signers))
         return desired.next_step(self.state, claim, serving_is_trusted=trusted)
 
     def _essential(self) -> frozenset[str]:
@@ -365,7 +370,8 @@ class _Decision:
 
 
 def _label(claim: Claim) -> dict[str, Any]:
-    return claim.deployment.model_dump(include={"target", "sequence"}) | {"key_id": claim.key_id}
+    signers = {"key_id": claim.key_id, "cosigners": claim.cosigners}
+    return claim.deployment.model_dump(include={"target", "sequence"}) | signers
 
 
 def _releases(installed: Collection[Installed]) -> frozenset[str]:
@@ -385,7 +391,7 @@ TABLE: dict[str, _Row] = {
         ev.Booted: _D.booted,
         ev.Stopping: _D.stopping,
         ev.ClaimArrived: _D.claim_arrived,
-        ev.KeysChanged: _D.ignore,
+        ev.TrustChanged: _D.ignore,
         ev.Timed: _D.timed,
     },
     Phase.FETCHING: {

@@ -6,7 +6,7 @@ from modeldrop.device.model import desired
 from modeldrop.device.model.desired import Trust
 from modeldrop.device.model.state import Installed, ModelState
 from modeldrop.protocol import status
-from modeldrop.protocol.deployment import newest_by_target
+from modeldrop.protocol.deployment import Claim, is_superseded, newest_by_target
 from modeldrop.protocol.errors import Code
 from modeldrop.protocol.phases import SERVING
 from modeldrop.protocol.status import ModelHealth, ModelStatus, Problem, Progress, Serving
@@ -15,6 +15,8 @@ from modeldrop.protocol.status import ModelHealth, ModelStatus, Problem, Progres
 @dataclass(frozen=True)
 class ModelSnapshot:
     status: ModelStatus
+    claims: tuple[Claim, ...]
+    """The newest trusted one of each of the device's targets."""
     installed: Installed | None
     """The release that should serve. `status.serving` is the one whose workers run."""
     health: ModelHealth
@@ -55,6 +57,12 @@ def model_status(
     return ModelStatus(serving=serving, update=update, seen=seen)
 
 
+def standing_claims(state: ModelState, trust: Trust) -> tuple[Claim, ...]:
+    newest = newest_by_target(trust.claims(state))
+    own = (claim for target, claim in newest.items() if target in trust.targets)
+    return tuple(claim for claim in own if not is_superseded(claim.deployment, newest))
+
+
 def release_problems(state: ModelState, trust: Trust) -> list[Problem]:
     """What is wrong with a release that serves only because nothing can replace it."""
     installed, problems = state.serving, []
@@ -65,6 +73,9 @@ def release_problems(state: ModelState, trust: Trust) -> list[Problem]:
         why = f"{name} is failing, and there is no release to go back to: {failure.detail}"
         problems.append(Problem(code=failure.code, detail=why))
     if not trust.permits_release(installed):
-        why = f"{name} still serves, and key {installed.key_id} is no longer trusted for it"
-        problems.append(Problem(code=Code.UNTRUSTED_KEY, detail=f"{why}: push again or remove it"))
+        code, why = Code.UNTRUSTED_KEY, f"key {installed.key_id} is no longer trusted for it"
+        if revoked := trust.revoked.intersection(installed.signers):
+            code, why = Code.KEY_REVOKED, f"its key {min(revoked)} is revoked"
+        detail = f"{name} still serves, and {why}: push again or remove it"
+        problems.append(Problem(code=code, detail=detail))
     return problems

@@ -1,6 +1,5 @@
 """What a device remembers about one model, and the changes to it. No I/O."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ from pydantic import Field
 from modeldrop.protocol.deployment import Claim, Deployment
 from modeldrop.protocol.phases import Phase, Trigger, advance
 from modeldrop.protocol.schema import Digest, Schema, Versioned, digest_of
+from modeldrop.protocol.signed import admit
 from modeldrop.protocol.status import Problem, Timing
 
 _MAX_TUNINGS = 4
@@ -26,12 +26,13 @@ class StoredClaim(Record):
     payload: str
     signatures: tuple[dict[str, str], ...] = ()
     """Layout 1 of the state folder kept none."""
+    cosigners: tuple[str, ...] = ()
 
     @cached_property
     def claim(self) -> Claim:
         payload = self.payload.encode()
-        deployment = Deployment.decode(payload)
-        return Claim(deployment, self.key_id, digest_of(payload), payload, self.signatures)
+        deployment, digest = Deployment.decode(payload), digest_of(payload)
+        return Claim(deployment, self.key_id, digest, payload, self.signatures, self.cosigners)
 
 
 class Attempt(Record):
@@ -86,6 +87,7 @@ class Installed(Record):
     target: str
     sequence: int
     key_id: str
+    cosigners: tuple[str, ...] = ()
     variants: tuple[str, ...]
     """Those that passed acceptance."""
     dropped: dict[str, str] = {}
@@ -94,6 +96,10 @@ class Installed(Record):
     interface: dict[str, Any]
     trial: ProbationLeft | None = None
     """What is left of its probation, or None once it is proved."""
+
+    @property
+    def signers(self) -> tuple[str, ...]:
+        return self.key_id, *self.cosigners
 
     @property
     def failure(self) -> Problem | None:
@@ -120,6 +126,8 @@ class ModelState(Record, Versioned):
     refused: tuple[Attempt, ...] = ()
     tunings: dict[str, tuple[Timing, ...]] = {}
     candidate: Candidate | None = Field(default=None, exclude=True)
+    waiting: Attempt | None = Field(default=None, exclude=True)
+    """The update that would be under way if the device did not hold updates."""
 
     def verified_claims(self) -> tuple[Claim, ...]:
         return tuple(stored.claim for stored in self.claims)
@@ -131,10 +139,28 @@ class ModelState(Record, Versioned):
     def refusal(self, sequence: int, release: str | None) -> Attempt | None:
         return next((r for r in self.refused if r.key == (sequence, release)), None)
 
-    def with_claims(self, claims: Collection[Claim]) -> Self:
+    def with_claim(self, claim: Claim) -> Self:
+        """Record it under each of its keys for which it is the newest.
+
+        A claim that is known already is replaced only if it has gained signers or signatures.
+        """
+        claims = known = self.verified_claims()
+        for new in claim.for_each_signer():
+            same = next(
+                (c for c in known if (c.digest, c.key_id) == (new.digest, new.key_id)), None
+            )
+            if same is None or _extends(new, same):
+                claims = admit([c for c in claims if c is not same], new) or claims
+        if claims is known:
+            return self
         sequences = {claim.deployment.sequence for claim in claims}
         stored = (
-            StoredClaim(key_id=c.key_id, payload=c.payload.decode(), signatures=c.signatures)
+            StoredClaim(
+                key_id=c.key_id,
+                payload=c.payload.decode(),
+                signatures=c.signatures,
+                cosigners=c.cosigners,
+            )
             for c in claims
         )
         refused = (refusal for refusal in self.refused if refusal.sequence in sequences)
@@ -167,3 +193,9 @@ class ModelState(Record, Versioned):
     def with_tuning(self, key: str, timings: tuple[Timing, ...]) -> Self:
         others = [(other, kept) for other, kept in self.tunings.items() if other != key]
         return self.replace(tunings=dict([*others[1 - _MAX_TUNINGS :], (key, timings)]))
+
+
+def _extends(new: Claim, old: Claim) -> bool:
+    signers, before = set(new.signers), set(old.signers)
+    more = len(new.signatures) > len(old.signatures)
+    return signers > before or (more and all(each in new.signatures for each in old.signatures))

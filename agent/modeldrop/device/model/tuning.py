@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from modeldrop.aio import Backoff
+from modeldrop.config.settings import ModelSettings, Objective
 from modeldrop.device.model.events import FileDamaged, Report, Timed
 from modeldrop.device.model.state import Installed
 from modeldrop.device.resources import ResourceBudget
@@ -60,8 +61,15 @@ class TuningScheduler:
         report: Report,
     ) -> None:
         self._host, self._stored, self._report = host, stored, report
-        self._settings = host.config.for_model(model)
-        self._objective = self._settings.objective or host.config.objective
+        self._model = model
+
+    @property
+    def _settings(self) -> ModelSettings:
+        return self._host.config.for_model(self._model)
+
+    @property
+    def _objective(self) -> Objective:
+        return self._settings.objective or self._host.config.objective
 
     def demand(self, candidates: CandidateVariants) -> Demand:
         return Demand(

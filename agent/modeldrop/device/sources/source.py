@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from modeldrop.aio import Backoff
+from modeldrop.config.loading import read_secret
 from modeldrop.config.settings import Stream
 from modeldrop.config.sources import Address
 from modeldrop.device.jobs.queue import JobQueue
@@ -46,6 +47,7 @@ class Source:
     ) -> None:
         self._address, self._host = Address.parse(streams[0].source or ""), host
         self._queues, self._on_change = queues, on_change
+        self._password_file = next(filter(None, (stream.password_file for stream in streams)), None)
         self._feeds: dict[Feed, Listener] = {}
         for stream in streams:
             reply_to = output.reply_to(stream, stream.name or "", stream.name)
@@ -77,7 +79,12 @@ class Source:
         while True:
             began = time.monotonic()
             try:
-                async with process.started(self._address, limits, self._host.secrets) as reader:
+                address = self._address
+                if self._password_file:
+                    address = address.with_password(
+                        read_secret(self._password_file, "the password")
+                    )
+                async with process.started(address, limits, self._host.secrets) as reader:
                     await self._follow(reader)
             except ModeldropError as error:
                 if not self._failure and time.monotonic() - began > _STEADY_S:

@@ -1,5 +1,7 @@
 """One model's state on disk."""
 
+import contextlib
+import dataclasses
 import logging
 
 from modeldrop.config.copies import read_copies
@@ -10,6 +12,16 @@ from modeldrop.protocol.errors import Rejected, Unavailable
 from modeldrop.protocol.signing import TrustedKeys, envelope_of, verify
 
 log = logging.getLogger(__name__)
+
+
+def with_new_signers(state: ModelState, keys: TrustedKeys) -> ModelState:
+    """A stored claim may carry the signature of a key that was not trusted when it came."""
+    for claim in state.verified_claims():
+        if len(claim.signatures) > len(claim.signers):
+            address = {"target": claim.deployment.target, "model": claim.deployment.model}
+            with contextlib.suppress(Rejected):
+                state = state.with_claim(verify(envelope_of(claim), **address, keys=keys))
+    return state
 
 
 class StateFile:
@@ -39,6 +51,7 @@ class StateFile:
             why = f"a deployment in {self._path} is damaged, and was dropped: push again"
             return state.replace(claims=genuine), why
         why = f"{copies.damaged[0]} was damaged or missing" if copies.damaged else ""
+        state = with_new_signers(state, keys)
         return state, f"{why}, and its other copy took its place" if why else None
 
     async def save(self, state: ModelState) -> None:
@@ -62,7 +75,8 @@ class StateFile:
             claim, key = stored.claim, keys.get(stored.key_id)
             if key and key.may_deploy(self._store.model) and claim.signatures:
                 address = {"target": claim.deployment.target, "model": self._store.model}
-                verify(envelope_of(claim), **address, keys={stored.key_id: key})
+                alone = {stored.key_id: dataclasses.replace(key, signatures=1)}
+                verify(envelope_of(claim), **address, keys=alone)
         except (Rejected, ValueError):
             return False
         return True

@@ -26,14 +26,28 @@ def with_credentials(config: Config) -> Config:
     """A credential stands in for a file that the config leaves out, or that we may not read."""
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
     in_use = {"password_file": config.username is not None, "cert_key_file": config.cert_file}
-    changes = {}
+    changes: dict[str, Path | None] = {}
     for setting, name in CREDENTIALS.items():
-        own = getattr(config, setting)
+        own = changes[setting] = _readable(getattr(config, setting), folder)
         if folder and in_use[setting] and not (own and os.access(own, os.R_OK)):
             credential = Path(folder, f"broker_{name}")
             if credential.exists():
                 changes[setting] = credential
-    return config.model_copy(update=changes)
+    for setting in ("ca_file", "cert_file", "mirror_ca_file"):
+        changes[setting] = _readable(getattr(config, setting), folder)
+    streams = tuple(
+        stream.model_copy(update={"password_file": _readable(stream.password_file, folder)})
+        for stream in config.streams
+    )
+    return config.model_copy(update=changes | {"streams": streams})
+
+
+def _readable(path: Path | None, folder: str | None) -> Path | None:
+    """The credential of the same name, for a file that we may not read."""
+    if folder and path and not os.access(path, os.R_OK):
+        credential = Path(folder, f"broker_{path.name}")
+        return credential if credential.exists() else path
+    return path
 
 
 def status_line(daemon: Daemon) -> str:
@@ -93,6 +107,8 @@ class Notifier:
 
     async def _say_stopping(self) -> None:
         await self._daemon.stopping.wait()
+        if self._daemon.restarting:  # the same process goes on, and systemd need not know
+            return
         drain_s = self._daemon.host.config.limits.drain_timeout_s
         self._notify("STOPPING=1", "STATUS=finishing the jobs in hand", _more_time(drain_s))
 

@@ -87,18 +87,24 @@ class Events:
         fields = {"target", "sequence", "version", "phase", "code", "detail"}
         self._emit(model=model, event="phase", **attempt.model_dump(include=fields))
 
-    def refused(self, model: str, target: str, envelope: str, error: ModeldropError) -> None:
+    def managed(self, kind: str, detail: str, code: str | None = None, **fields: Any) -> None:
+        """`kind` is `trust`, `settings` or `request`."""
+        log.log(logging.WARNING if code else logging.INFO, "%s", detail, extra={"code": code})
+        self._emit(model="", event=kind, code=code, detail=detail[:_MAX_DETAIL_CHARS], **fields)
+
+    def refused(
+        self, model: str, target: str, envelope: str, error: ModeldropError, what: str = ""
+    ) -> bool:
+        """`what` names a document that is no deployment. False if there have been too many."""
         # Anyone who can write the topic can cause these, and each costs the log and the link.
         now, recent = time.monotonic(), self._refusals
         if len(recent) == recent.maxlen and now - recent[0] < 60:
-            return
+            return False
         recent.append(now)
-        log.warning(
-            "%s: refused a deployment for %s: %s: %s",
-            *(model, target, error.code, error),
-            extra={"model": model, "code": error.code},
-        )
-        detail = error.message[:_MAX_DETAIL_CHARS]
+        subject = f"refused {what}" if what else f"{model}: refused a deployment for {target}"
+        extra = {"model": model, "code": error.code}
+        log.warning("%s: %s: %s", subject, error.code, error, extra=extra)
+        detail = (f"{what}: {error}" if what else error.message)[:_MAX_DETAIL_CHARS]
         self._emit(
             model=model,
             event="refused",
@@ -107,6 +113,7 @@ class Events:
             code=error.code,
             detail=detail,
         )
+        return True
 
     def flush(self) -> None:
         while self._waiting and self._session.link and not self._session.congested:

@@ -18,7 +18,7 @@ from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.recipe import new_features
 from modeldrop.protocol.signing import TrustedKeys
-from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Problem, Status
+from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Managed, Problem, Status
 from modeldrop.protocol.topics import Topics
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.session import Session
@@ -47,6 +47,8 @@ class Presence:
         self.problems: list[Problem] = []
         """Those that were found at the start, and belong to no model."""
         self.sources: Sources | None = None
+        self.managed: Callable[[], Managed | None] = lambda: None
+        self.managed_problems: Callable[[], list[Problem]] = list
         topics = Topics(host.config.prefix)
         self.broker_problems: Callable[[], list[ModeldropError]] = list
         self.topic = topics.status(host.device)
@@ -66,11 +68,18 @@ class Presence:
         self._readings: dict[str, Any] = sensors.readings(state_dir)
         self.last_check = time.monotonic()
         """When the board's readings were last taken."""
-        self._heard_ourselves = False
+        self.heard_ourselves = False
         self._overwritten_at: list[float] = []
 
     def will(self) -> tuple[str, bytes]:
-        return self.topic, self._status("offline").encode()
+        return self.topic, self.last_status("offline").encode()
+
+    def last_status(self, state: str, moved_to: str | None = None) -> Status:
+        """For a broker that we leave. It is small, since a will has 64 KiB at most."""
+        status = self._status(state)
+        changes = {"held": (), "nonce": "", "moved_to": moved_to}
+        managed = status.managed and status.managed.model_copy(update=changes)
+        return status.model_copy(update={"managed": managed})
 
     def reports(self) -> tuple[Status, Health]:
         return self._status(self._state), self._health()
@@ -103,11 +112,11 @@ class Presence:
         with contextlib.suppress(Rejected):
             status = Status.decode(payload)
             if status.instance == self._instance:
-                self._heard_ourselves = True
+                self.heard_ourselves = True
                 # The will of our last connection can be published after our new status.
-                if status.state == "offline":
+                if status.state != self._state:
                     self.status.changed(again=True)
-            elif self._heard_ourselves:
+            elif self.heard_ourselves:
                 self._overwritten_at = [*self._overwritten_at[-1:], time.monotonic()]
                 if self._has_duplicate():
                     log.error("%s", self._duplicate().detail, extra={"code": Code.DUPLICATE_ID})
@@ -148,6 +157,7 @@ class Presence:
             supports=new_features(),
             keys=tuple(self._keys()),
             secrets=tuple(self._host.model_keys),
+            managed=self.managed(),
         )
 
     def _health(self) -> Health:
@@ -156,6 +166,7 @@ class Presence:
         errors = [*self._intake.problems(), *self._session.problems(), *self.broker_problems()]
         problems += dict.fromkeys(Problem(code=e.code, detail=e.message) for e in errors)
         problems += [*self.problems, *(p for model in snapshots.values() for p in model.problems)]
+        problems += self.managed_problems()
         problems += self.sources.problems() if self.sources else ()
         return Health(
             time=wall_time(),

@@ -2,11 +2,12 @@
 
 import contextlib
 
-from modeldrop.config.keys import load_public_key, load_trusted_keys
+from modeldrop.config.admins import load_admins
+from modeldrop.config.keys import load_trusted_keys
 from modeldrop.fleet.broker.view import View
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.signing import TrustedKey, peek_document
-from modeldrop.protocol.trust import Admins, Chain, FleetKeys
+from modeldrop.protocol.trust import Chain, FleetKeys
 
 
 def fleet_chain(view: View) -> Chain | None:
@@ -18,17 +19,17 @@ def fleet_chain(view: View) -> Chain | None:
     config = view.connection.config
     if not config.admin:
         return None
-    offered = {version: [envelope] for version, envelope in view.trust.items()}
+    return Chain(load_admins(config)).walk(offered_versions(view))
+
+
+def offered_versions(view: View) -> list[tuple[int, bytes]]:
+    """The envelopes that the broker has and that devices hand back. None is verified."""
+    offered = list(view.trust.items())
     managed = (device.status.managed for device in view.devices.values() if device.status)
     for envelope in sorted({text.encode() for each in managed if each for text in each.held}):
         with contextlib.suppress(Rejected):
-            offered.setdefault(peek_document(FleetKeys, envelope).version, []).append(envelope)
-    chain = Chain(Admins.of([load_public_key(p) for p in config.admin], config.admin_threshold))
-    for version, envelopes in sorted(offered.items()):
-        for envelope in envelopes:
-            with contextlib.suppress(Rejected):
-                chain = chain.with_version(version, envelope)
-    return chain
+            offered.append((peek_document(FleetKeys, envelope).version, envelope))
+    return offered
 
 
 def release_keys(view: View) -> dict[str, TrustedKey]:
