@@ -26,16 +26,20 @@ def affine_job(number):
 
 
 class Load:
-    """Keeps `window` jobs unanswered. Its session outlives a restart of the broker."""
+    """Keeps `window` jobs unanswered. Its session outlives a restart of the broker.
 
-    def __init__(self, port, device, model, job=affine_job, window=8, limit=None):
+    `device` is a name, or `groups/G`.
+    """
+
+    def __init__(self, port, device, model, job=affine_job, window=8, limit=None, **options):
         self.sent, self.answers, self.repeats = 0, {}, 0
         self._job, self._window, self._limit = job, window, limit
-        self._topic = f"modeldrop/devices/{device}/infer/{model}"
+        target = device if "/" in device else f"devices/{device}"
+        self._topic = f"modeldrop/{target}/infer/{model}"
         self._lock = threading.Lock()
-        self._wire = Wire(port, persistent=True)
+        self._wire = Wire(port, persistent=True, **options)
         self._wire.client.on_message = self._answered
-        self._wire.subscribe(f"modeldrop/devices/{device}/results/{model}/load/+")
+        self._wire.subscribe(f"modeldrop/{target}/results/{model}/load/+")
 
     def __enter__(self):
         self._top_up()

@@ -20,7 +20,7 @@ from modeldrop.fleet.deploy.confirm import (
 from modeldrop.fleet.progress import Notify
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Unavailable
-from modeldrop.protocol.management import Settings
+from modeldrop.protocol.management import NOT_MANAGED
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Event
 from modeldrop.protocol.topics import ALL
@@ -85,7 +85,7 @@ class Confirmation:
                     # No key is named, since the device may be about to learn one from this bundle.
                     outcome = device_outcome(device, document, None, until)
                 else:
-                    outcome = _management_outcome(device, document)
+                    outcome = _management_outcome(device, entry)
                 refusal = self._refusals.get((device.name, envelope))
                 if refusal and outcome.state not in _AS_EXPECTED:
                     outcome = DeviceOutcome(
@@ -107,23 +107,25 @@ class Confirmation:
             self._refusals[event.device, event.envelope] = event
 
 
-def _management_outcome(device: Device, document: FleetKeys | Settings) -> DeviceOutcome:
+def _management_outcome(device: Device, entry: Entry) -> DeviceOutcome:
     name, managed = device.name, device.status.managed if device.status else None
     if managed is None:
-        why = "its config names no admin key"
-        return DeviceOutcome(name, DeviceState.SKIPPED, None, Code.NOT_MANAGED, why)
-    if isinstance(document, FleetKeys):
+        return DeviceOutcome(name, DeviceState.SKIPPED, None, Code.NOT_MANAGED, NOT_MANAGED)
+    moved = f"it moved to {managed.moved_to}" if managed.moved_to else None
+    if isinstance(document := entry.document, FleetKeys):
+        if managed.trust == document.version and managed.trust_digest != entry.digest:
+            why = f"it has another version {document.version} of the fleet's keys"
+            return DeviceOutcome(name, DeviceState.FAILED, None, Code.CONFLICT, why)
         if managed.trust >= document.version:
             return DeviceOutcome(name, DeviceState.DONE)
-    elif managed.settings.get(document.target, -1) >= document.sequence:
-        return DeviceOutcome(name, DeviceState.DONE)
-    elif managed.settings_seen.get(document.target, -1) >= document.sequence:
+    # What is in effect may have any sequence, if an admin who has been removed signed it.
+    elif (seen := managed.settings_seen.get(document.target, -1)) > document.sequence:
+        return DeviceOutcome(name, DeviceState.OUTRANKED, detail="it has newer settings")
+    elif managed.settings.get(document.target) == document.sequence:
+        return DeviceOutcome(name, DeviceState.DONE, detail=moved)
+    elif seen == document.sequence:
         if problem := managed.settings_problem:
             return DeviceOutcome(name, DeviceState.FAILED, None, problem.code, problem.detail)
-        if managed.moved_to:
-            return DeviceOutcome(name, DeviceState.DONE, detail=f"it moved to {managed.moved_to}")
-        if device.state == "stopped":  # to start again under the new settings
-            return DeviceOutcome(name, DeviceState.WAITING)
-    return DeviceOutcome(
-        name, DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
-    )
+        return DeviceOutcome(name, DeviceState.WAITING, detail="it is trying the settings")
+    pending = DeviceState.WAITING if device.state == "online" else DeviceState.OFFLINE
+    return DeviceOutcome(name, pending, detail=moved)
