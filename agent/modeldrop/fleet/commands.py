@@ -7,7 +7,7 @@ from dataclasses import replace
 from modeldrop.fleet.broker.rights import require_rights
 from modeldrop.fleet.deploy import preflight, publish
 from modeldrop.fleet.deploy.confirm import Confirmation, Outcome, Repair, Waiting, all_confirmed
-from modeldrop.fleet.deploy.context import DeployContext, rollback_command
+from modeldrop.fleet.deploy.context import DeployContext, rollback_command, wait_for_a_device
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
@@ -94,6 +94,8 @@ async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: 
     for one in ctx.each():
         if version is None and (unfinished := steps.Steps.read(one)).forward:
             return await _halt(ctx, one.target, unfinished, pin, waiting)
+    if version is None and waiting.until and ctx.mode.publishes:
+        await wait_for_a_device(ctx, waiting.timeout_s)
     deployments = [_going_back(one, version, pin) for one in ctx.each()]
     if ctx.online and ctx.view.differences(ctx.signer.trusted, ctx.model):
         await asyncio.gather(*(_note_lost_files(ctx, each) for each in deployments))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -50,11 +51,13 @@ def push_a_year_ahead(fleet, monkeypatch, model, **options):
 
 def test_rollback_after_a_restore_goes_back_from_what_serves(fleet, simulate, affine):
     restart(fleet)
-    simulate("a", "b")
+    boards = simulate("a", "b")
     fleet.push(affine(2), version="2.0")
     fleet.push(affine(4), version="4.0")
+    boards.stop()
+    until(lambda: all(d.state == "offline" for d in fleet.client.status().values()))
     backup = restart(fleet)
-    until_back(fleet, "a", "b")
+    boards = simulate("a", "b")
     fleet.push(affine(12), version="12", min_devices=2)
     fleet.push(affine(13), version="13", min_devices=2)
     restart(fleet, backup)
@@ -69,11 +72,20 @@ def test_rollback_after_a_restore_goes_back_from_what_serves(fleet, simulate, af
         ("13", "on_devices"),
         ("4.0", "current"),
     ]
+
+    # Restored again, and this time the command is ahead of the devices.
+    boards.stop()
+    restart(fleet, backup)
     notes = []
-    outcome = fleet.client.rollback("m", key=fleet.key, to="all", on_progress=notes.append)
+    with ThreadPoolExecutor() as pool:
+        options = {"key": fleet.key, "to": "all", "min_devices": 2, "on_progress": notes.append}
+        going_back = pool.submit(fleet.client.rollback, "m", **options)
+        until(lambda: any("waiting up to" in notice.text for notice in notes))
+        simulate("a", "b")
+        outcome = going_back.result()
     assert outcome.version == "12" and states(outcome) == {"a": "done", "b": "done"}
     said = "\n".join(notice.text for notice in notes)
-    assert "the broker has version 4.0, but a, b have version 13" in said
+    assert "the broker has version 4.0, but a" in said and "version 13" in said
     assert "lacks the files of version 12" in said
     assert deployments(fleet)["all"]["rollback"] is True
 

@@ -1,5 +1,6 @@
 """What every deploying command works with: the fleet's view, keys, its targets and a model."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -23,6 +24,8 @@ from modeldrop.protocol.text import some_names
 from modeldrop.protocol.topics import ALL, check_name, check_target
 
 _HAND_BACK_S = 3.0
+_RECONNECT_S = 35.0
+"""A little more than the longest pause between a device's attempts to connect."""
 _MAX_DIFFERENCES_SHOWN = 5
 
 
@@ -161,6 +164,26 @@ async def open_context(
         yield ctx
 
 
+async def wait_for_a_device(ctx: DeployContext, timeout_s: float) -> None:
+    """A broker that was just restored shows old reports until its devices have reconnected."""
+
+    def is_unheard() -> bool:
+        groups = (one.devices() for one in ctx.each())
+        return any(devices and all(d.state != "online" for d in devices) for devices in groups)
+
+    if not (timeout_s := min(timeout_s, _RECONNECT_S)) or not is_unheard():
+        return
+    ctx.note(
+        f"waiting up to {timeout_s:g} s for a device to say what it serves; --to does not wait"
+    )
+    ends = time.monotonic() + timeout_s
+    while is_unheard() and (began := time.monotonic()) < ends:
+        await ctx.view.wait_for_change(began, ends)
+    if not is_unheard():
+        await asyncio.sleep(_HAND_BACK_S)  # its report on the model may follow its health
+        _note_differences(ctx)
+
+
 async def wait_for_held(ctx: DeployContext) -> None:
     """A device hands its deployments back a moment after it connects."""
     view, ends = ctx.view, time.monotonic() + _HAND_BACK_S
@@ -195,8 +218,7 @@ def check_fleet(ctx: DeployContext) -> None:
     """Say what is amiss, and refuse a deployment that no device of a target could take."""
     if problem := ctx.view.problem:
         ctx.note(problem)
-    for difference in ctx.view.differences(ctx.signer.trusted, ctx.model)[:_MAX_DIFFERENCES_SHOWN]:
-        ctx.note(f"{difference}; this builds on that" if difference.claim else str(difference))
+    _note_differences(ctx)
     for one in ctx.each():
         _check_sequence(one)
         if not problem:
@@ -204,6 +226,11 @@ def check_fleet(ctx: DeployContext) -> None:
             devices = one.devices()
             if (devices or one.target == ALL) and all(d.state != "online" for d in devices):
                 ctx.note(f"no device of {one.target} is online")
+
+
+def _note_differences(ctx: DeployContext) -> None:
+    for difference in ctx.view.differences(ctx.signer.trusted, ctx.model)[:_MAX_DIFFERENCES_SHOWN]:
+        ctx.note(f"{difference}; this builds on that" if difference.claim else str(difference))
 
 
 def _check_keys(ctx: DeployContext) -> None:
