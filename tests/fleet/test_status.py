@@ -260,3 +260,25 @@ def test_forget_says_so_if_the_acl_stops_it(fleet, tmp_path, version):
         with pytest.raises(ModeldropError, match="devices/old/health") as caught:
             reader.forget("old")
         assert caught.value.code == "broker_refused"
+
+
+def test_condition_follows_a_hold_and_a_revoked_key(fleet, affine):
+    admin = fleet.folder / "admin.key"
+    generate_key(admin)
+    fleet.daemon("pi", f'admin = ["{admin}.pub"]')
+    fleet.push(affine(2), version="v1")
+
+    def becomes(condition, code):
+        def now():
+            found = fleet.client.status()["pi"].assess()
+            return found.condition, found.reason and found.reason.code
+
+        until(lambda: now() == (condition, code), what=now)
+
+    fleet.cli("configure", "--all", "--set", "hold_updates=true", "--key", admin)
+    becomes("well", None)
+    fleet.push(affine(3), version="v2", wait=None)
+    becomes("waiting", "update_held")
+    fleet.cli("trust", "--revoke", f"{fleet.key}.pub", "--key", admin, "--no-wait")
+    becomes("trouble", "key_revoked")
+    assert "version 1 of the fleet's keys" in fleet.cli("status", "--details").stdout

@@ -96,7 +96,7 @@ CASES = {
         "updating",
         "settings_behind",
     ),
-    "settings are lost": (lambda: managed(settings={"all": 5}), "trouble", "broker_behind"),
+    "settings are lost": (lambda: managed(settings_seen={"all": 5}), "trouble", "broker_behind"),
     "settings fail": (
         lambda: managed(settings_problem={"code": "setting_locked", "detail": "x"}),
         "trouble",

@@ -313,6 +313,7 @@ class Daemon:
             report.changed(again=again)
 
     def _connected(self) -> None:
+        self.presence.refusals.clear()
         self.copies.connected()
         self._report_all(again=True)
         self.events.flush()
@@ -327,13 +328,16 @@ class Daemon:
 
     def _deployment_arrived(self, message: Message, address: Address) -> None:
         self.copies.replaced(address_of(address.target, address.model))
+        refusal = None
         # An emptied topic is a missing deployment, and that changes nothing.
         if is_name(address.model) and message.payload:
             try:
                 self._consider(message, address.target, address.model)
             except Rejected as error:
-                envelope = digest_of(message.payload)
+                refusal, envelope = error, digest_of(message.payload)
                 self.events.refused(address.model, address.target, envelope, error)
+        if self.presence.refusals.note(address.model, address.target, message.payload, refusal):
+            self.presence.health.changed()
 
     def _consider(self, message: Message, target: str, model: str) -> None:
         if message.discarded_bytes:

@@ -17,7 +17,7 @@ from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.management import Settings
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import Envelope, peek_document
-from modeldrop.protocol.trust import FleetKeys
+from modeldrop.protocol.trust import MAX_VERSIONS, FleetKeys
 
 _KEY_ID = re.compile("[0-9a-f]{16}")
 
@@ -101,16 +101,24 @@ def _on_broker(view: View) -> OnBroker:
     """The fleet's keys, and the settings of every target."""
     trust, revoked, settings = Published(), set[str](), {}
     for version, envelope in sorted(view.trust.items()):
-        with contextlib.suppress(Rejected):
-            if (keys := peek_document(FleetKeys, envelope)).version == version:
-                digest = digest_of(Envelope.decode(envelope).payload)
-                trust = Published(version, _unix_time(keys.issued_at), digest)
-                revoked.update(keys.revoked)
+        if found := _read_trust(envelope, version):
+            trust = found[0]
+            revoked.update(found[1])
     for target, envelope in view.settings.items():
         with contextlib.suppress(Rejected):
             if (document := peek_document(Settings, envelope)).target == target:
                 settings[target] = Published(document.sequence, _unix_time(document.issued_at))
     return OnBroker({}, trust, frozenset(revoked), settings, complete=is_whole(view))
+
+
+@functools.lru_cache(maxsize=MAX_VERSIONS)
+def _read_trust(envelope: bytes, version: int) -> tuple[Published, tuple[str, ...]] | None:
+    """That version, and the keys that it revokes. It is cached, as a watch asks each second."""
+    with contextlib.suppress(Rejected):
+        if (keys := peek_document(FleetKeys, envelope)).version == version:
+            digest = digest_of(Envelope.decode(envelope).payload)
+            return Published(version, _unix_time(keys.issued_at), digest), keys.revoked
+    return None
 
 
 def _lost(view: View) -> dict[str, dict[str, str]]:

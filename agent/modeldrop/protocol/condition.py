@@ -160,10 +160,6 @@ def serving_health(health: Health | None, name: str, report: ModelStatus) -> Mod
     return load if load and load.release == release else None
 
 
-def is_removed(report: ModelStatus) -> bool:
-    return not report.serving and (not report.update or report.update.phase == Phase.REMOVED)
-
-
 def _trouble(code: str, detail: str, model: str | None = None) -> Finding:
     return Finding(Condition.TROUBLE, code, detail, model)
 
@@ -200,7 +196,7 @@ def _of_management(device: Evidence, managed: Managed | None) -> Iterator[Findin
         yield from _of_settings(device, managed, broker)
     elif revoked := sorted(broker.revoked.intersection(device.status.keys)):
         why = f"it still trusts the revoked key {revoked[0]}, as it has no admin keys"
-        yield _trouble("key_revoked", f"{why}: change `trust` in its own config")
+        yield _trouble(Code.KEY_REVOKED, f"{why}: change `trust` in its own config")
     elif broker.trust.position or broker.settings:
         why = "it has no admin keys, so it ignores the fleet's keys and settings"
         yield Finding(Condition.WELL, Code.NOT_MANAGED, why)
@@ -224,7 +220,7 @@ def _of_settings(device: Evidence, managed: Managed, broker: OnBroker) -> Iterat
         if managed.settings.get(target, -1) < theirs.position and not managed.settings_problem:
             why = f"the newest settings of {target} are not in effect"
             yield _behind(device, "settings_behind", why, theirs)
-    for target, sequence in managed.settings.items():
+    for target, sequence in managed.settings_seen.items():
         if broker.complete and sequence > broker.settings.get(target, Published()).position:
             why = f"it has newer settings of {target} than the broker: {_RESTORE}"
             yield _trouble("broker_behind", why)
@@ -241,10 +237,10 @@ def _of_model(device: Evidence, name: str) -> Iterator[Finding]:
     serving, broker = report.serving, device.broker
     if load := serving_health(health, name, report):
         yield from _of_jobs(name, load)
-    said = health and any(problem.code == "key_revoked" for problem in health.problems)
+    said = health and any(problem.code == Code.KEY_REVOKED for problem in health.problems)
     if serving and broker and serving.key_id in broker.revoked and not said:
         why = f"{name} {serving.version} still serves, and its key {serving.key_id} is revoked"
-        yield _trouble("key_revoked", why, name)
+        yield _trouble(Code.KEY_REVOKED, why, name)
     progress = _of_update(name, report.update) if report.update else None
     if progress:
         yield progress

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from modeldrop.protocol.phases import Phase
 from modeldrop.protocol.release import Platform
 from modeldrop.protocol.schema import Digest, Name, Schema
 
@@ -247,6 +248,9 @@ class ModelStatus(Schema):
     """The newest trusted sequence of each target."""
     held: tuple[str, ...] = ()
     """The envelopes of those deployments, where the broker has an older one or none."""
+
+    def is_removed(self) -> bool:
+        return not self.serving and (not self.update or self.update.phase == Phase.REMOVED)
 
 
 class Event(Schema):

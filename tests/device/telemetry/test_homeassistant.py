@@ -71,3 +71,22 @@ def test_entities_follow_the_device_its_models_and_its_streams(fleet, tmp_path):
     with Client(fleet.broker.url, home_assistant=True) as client:
         client.forget("pi.1")
     until(lambda: not entities(fleet))
+
+
+def test_refused_deployment_is_trouble_and_a_misspelt_section_a_warning(fleet, affine):
+    for topic in ("homeassistant/#", "modeldrop/devices/+/homeassistant/+"):
+        fleet.wire.subscribe(topic)
+    trust = f'trust = [{{key = "{fleet.key}.pub", models = ["detector"]}}]'
+    pi = fleet.daemon("pi", f"home_assistant = true\n{trust}\n[model.detecter]\n[model.detector]")
+    fleet.push(affine(2), name="detector")
+    warning = "[model.detecter] in the config matches no model; the device has detector"
+    pi.until(lambda: [each["detail"] for each in pi.health()["warnings"]] == [warning])
+    assert pi.log().count(warning) == 1
+    assert f"pi: warning: unused_section: {warning}" in fleet.cli("status", "--check").stdout
+
+    fleet.push(affine(3), name="other", wait=None)
+    until(lambda: entities(fleet).get("Condition") == "trouble")
+    pi.until(lambda: pi.health().get("refusals"))
+    assert fleet.client.status()["pi"].assess().reason.code == "not_permitted"
+    fleet.wire.publish("modeldrop/all/desired/other", b"", retain=True)
+    until(lambda: entities(fleet)["Condition"] == "well")

@@ -14,12 +14,13 @@ from modeldrop.device.model.snapshot import ModelSnapshot
 from modeldrop.device.resources import ResourceBudget
 from modeldrop.device.telemetry import sensors
 from modeldrop.device.telemetry.events import RetainedPublisher
+from modeldrop.device.telemetry.mistakes import Refusals, UnusedSections
 from modeldrop.protocol.clock import wall_time
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.recipe import new_features
 from modeldrop.protocol.signing import TrustedKeys
 from modeldrop.protocol.status import HEALTH_EXPIRY_S, Cpu, Health, Managed, Problem, Status
-from modeldrop.protocol.topics import Topics
+from modeldrop.protocol.topics import Topics, targets_of
 from modeldrop.transport.mqtt import codec
 from modeldrop.transport.mqtt.session import Session
 from modeldrop.version import __version__
@@ -47,6 +48,7 @@ class Presence:
         self.problems: list[Problem] = []
         """Those that were found at the start, and belong to no model."""
         self.sources: Sources | None = None
+        self.refusals, self._unused_sections = Refusals(), UnusedSections()
         self.managed: Callable[[], Managed | None] = lambda: None
         self.managed_problems: Callable[[], list[Problem]] = list
         topics = Topics(host.config.prefix)
@@ -168,6 +170,12 @@ class Presence:
         problems += [*self.problems, *(p for model in snapshots.values() for p in model.problems)]
         problems += self.managed_problems()
         problems += self.sources.problems() if self.sources else ()
+        config = self._host.config
+        present = [
+            name
+            for name, model in snapshots.items()
+            if model.installed or not model.status.is_removed()
+        ]
         return Health(
             time=wall_time(),
             interval_s=self._host.config.health_interval_s,
@@ -177,5 +185,7 @@ class Presence:
             models={name: model.health for name, model in snapshots.items() if model.installed},
             spool=backlog.health() if backlog else None,
             sources=self.sources.health() if self.sources else None,
+            refusals=self.refusals.of(targets_of(self._host.device, config.all_groups())),
+            warnings=self._unused_sections.warnings(config.model, present),
             **self._readings,
         )

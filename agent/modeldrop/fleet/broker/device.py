@@ -10,7 +10,6 @@ from modeldrop.protocol.condition import (
     OnBroker,
     Wanted,
     assess,
-    is_removed,
     serving_health,
 )
 from modeldrop.protocol.status import Health, ModelHealth, ModelStatus, Status
@@ -60,7 +59,7 @@ class Device:
     @property
     def present_models(self) -> list[str]:
         """The models that it has or should have, which leaves out those that were removed."""
-        kept = (name for name, report in self.models.items() if not is_removed(report))
+        kept = (name for name, report in self.models.items() if not report.is_removed())
         return sorted({*kept, *self.drift})
 
     @property
