@@ -1,6 +1,7 @@
 """plan and apply"""
 
 import asyncio
+import contextlib
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
+from modeldrop.cli import managed
 from modeldrop.cli.deploy import report
 from modeldrop.cli.options import Broker, Group, Json, Out, Signing, grouped
 from modeldrop.cli.progress import shown
@@ -54,6 +56,7 @@ def plan(
     ] = False,
     extent: Extent,
     signing: Signing,
+    admin: managed.KnownAdmins = None,
     broker: Broker,
     json: Json = False,
 ) -> None:
@@ -61,7 +64,7 @@ def plan(
     if write and (check or extent != Extent()):
         raise BadParameter("--write compares nothing, so it takes no option that is about that")
     fleet = None if write else read_fleet_file(file)
-    config = broker.settings(trust=signing.trust)
+    config = broker.settings(trust=signing.trust, admin=admin)
     keys = signing.keys(config)
 
     async def run() -> bool:
@@ -86,6 +89,7 @@ def apply(
     file: File,
     extent: Extent,
     signing: Signing,
+    admin: managed.KnownAdmins = None,
     out: Out = None,
     wait: Annotated[Until, Option(help="`active` also waits out probation.")] = Until.SERVING,
     no_wait: Annotated[bool, Option("--no-wait", help="Only publish.")] = False,
@@ -98,7 +102,7 @@ def apply(
 ) -> None:
     """Bring the fleet to what the file says. Run it again to go on after an interruption."""
     fleet = read_fleet_file(file)
-    config = broker.settings(trust=signing.trust)
+    config = broker.settings(trust=signing.trust, admin=admin)
     keys = signing.keys(config, required=out is None)
     # A file may name devices that are away, or that do not exist yet.
     waiting = Waiting(None if no_wait else wait.value, timeout, min_devices=0)
@@ -115,7 +119,7 @@ def apply(
                 return made, applying.Applied()
 
     try:
-        _report(*asyncio.run(run()), json)
+        _report(*asyncio.run(run()), timeout, json)
     except KeyboardInterrupt:
         warn("Interrupted. Run this again to go on.")
         raise Exit(130) from None
@@ -135,20 +139,27 @@ def _print(made: Plan) -> None:
     say(f"Plan: {counted(actions)}." if actions else "No changes.")
 
 
-def _report(made: Plan, applied: applying.Applied, json: bool) -> None:
-    errors = applied.errors
+def _report(made: Plan, applied: applying.Applied, timeout_s: float, json: bool) -> None:
+    errors, settings = applied.errors, applied.settings
+    states = {error.outcome.state for error in errors} | {settings.state if settings else "done"}
     if json:
-        outcomes = [asdict(outcome) for outcome in applied.outcomes]
+        result = {
+            "outcomes": [asdict(outcome) for outcome in applied.outcomes],
+            "settings": settings and asdict(settings),
+            "complete": applied.is_complete,
+        }
         failure = {"code": errors[0].code, "error": errors[0].message} if errors else {}
-        result = {"outcomes": outcomes, "complete": applied.is_complete}
         emit_json(_as_json(made) | result | failure)
     else:
         for outcome in applied.outcomes:
             report(outcome, None, json=False)
+        if settings:
+            with contextlib.suppress(Exit):  # The exit status is that of the worst outcome.
+                managed.report("settings", settings, managed.Wait(timeout=timeout_s), json=False)
     for error in errors:
         subject = f"{error.outcome.model} on {error.outcome.target}"
         warn(printable(f"error ({error.code}): {subject}: {error}"))
     if errors and not applied.is_complete:
         warn("The changes after that rollout were not published.")
-    if errors:
-        raise Exit(3 if all(error.outcome.state == "unconfirmed" for error in errors) else 1)
+    if troubles := states - {"done", "published"}:
+        raise Exit(3 if troubles == {"unconfirmed"} else 1)

@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 
+from modeldrop.config.keys import generate_key
 from modeldrop.fleet.deploy import preflight, publish
 from rigs import models
 from rigs.load import Load
@@ -101,6 +102,10 @@ def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeate
 
     lose_data(fleet, *fleet_had)
     assert not documents(fleet)
+    text = file.read_text()
+    file.write_text(text.replace("x3.tflite", "x2.tflite"))
+    assert "choose a new version" in command("apply", file, expect=1).err
+    file.write_text(text)
     fleet.wire.messages.clear()
     with Load(fleet.broker.port, "pi", "m") as load:
         load.progress()
@@ -287,3 +292,40 @@ def test_an_encrypted_fleet_goes_through_a_bundle_and_a_mirror_gets_its_files(
     assert "--no-waves" in command("apply", file, "--out", tmp_path / "waves", expect=1).err
     command("apply", file, "--no-waves")
     assert "is encrypted with model key" in command("apply", describe({"all": 5}), expect=1).err
+
+
+def test_settings_need_an_admin_only_when_they_change_and_outlast_the_broker(
+    fleet, command, describe, tmp_path
+):
+    admin = tmp_path / "admin.key"
+    generate_key(admin)
+    as_admin = ["--key", fleet.key, "--key", admin]
+    pi = fleet.daemon("pi", f'admin = ["{admin}.pub"]')
+    file = describe({"all": 2})
+    models_only = file.read_text()
+    file.write_text(models_only + "[all.settings]\nhealth_interval_s = 41\n")
+    assert "must sign" in command("apply", file, expect=1).err and not documents(fleet)
+    shown = command("apply", file, *as_admin).out
+    assert "+ all: settings\n    + health_interval_s = 41\n    reaches 1 device: pi\n" in shown
+    pi.until(lambda: pi.health()["interval_s"] == 41 and pi.serving("m") == "2")
+    assert command("apply", file).out == "No changes.\n"
+
+    written = tmp_path / "written.toml"
+    command("plan", written, "--write", "--admin", f"{admin}.pub")
+    assert tomllib.loads(written.read_text())["all"]["settings"] == {"health_interval_s": 41}
+    command("plan", written, "--check", "--prune")
+
+    before = retained(fleet, "all/settings")
+    lose_data(fleet, "pi")
+    pi.until(lambda: pi.status()["managed"]["held"])
+    command("apply", file, "--admin", f"{admin}.pub")
+    assert retained(fleet, "all/settings").keys() == before.keys()
+    command("plan", file, "--check", "--admin", f"{admin}.pub")
+
+    file.write_text(models_only + "[devices.pi.settings]\nhealth_interval_s = 42\n")
+    assert command("plan", file, "--json").actions == {"devices/pi": "add"}
+    emptied = command("apply", file, "--prune", "--json", *as_admin).json["changes"][0]
+    assert (emptied["target"], emptied["action"]) == ("all", "remove")
+    assert emptied["passed_over"] == {"devices/pi sets the same keys": ["pi"]}
+    pi.until(lambda: pi.health()["interval_s"] == 42)
+    command("plan", file, "--check", "--prune")

@@ -1,11 +1,13 @@
 """Reading a fleet file, and telling without a runtime whether its releases have changed."""
 
 import shutil
+import tomllib
 
 import onnx
 import pytest
 
 from modeldrop.fleet.deploy.options import ReleaseOptions
+from modeldrop.fleet.plan.changes import toml_value
 from modeldrop.fleet.plan.file import ModelTable, read_fleet_file
 from modeldrop.fleet.plan.fingerprint import Fingerprints
 from modeldrop.protocol.errors import Rejected
@@ -62,6 +64,8 @@ def test_paths_are_relative_to_the_file_however_it_was_saved(tmp_path):
         (RELEASE + 'version = "1"\nlabels = "l"', "labels goes with files"),
         (M + M, "line 3"),
         ("# nothing", "it is empty"),
+        ("[all.settings]\nhold_update = true", "did you mean hold_updates?"),
+        ("[all.settings]\nstate_dir = \"x\"", "state_dir cannot be set"),
         ("format = 2", "it has format 2"),
         pytest.param(M.encode("utf-16"), "is not UTF-8", id="utf-16"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
@@ -104,3 +108,9 @@ def test_the_fingerprint_follows_every_file_that_goes_into_a_release(tmp_path):
             file.write("z = 1\n")
         seen.append(fingerprint(folder))
     assert len(set(seen)) == len(seen)
+
+
+def test_any_setting_is_written_as_one_line_of_toml():
+    value = {"streams": [{"name": 'a"\n\x1b', "fps": 0.5, "in": {"x.y": [[1], []]}}], "on": True}
+    for each in (value, value["streams"], "", 1e300):
+        assert "\n" not in toml_value(each) and tomllib.loads(f"v = {toml_value(each)}")["v"] == each

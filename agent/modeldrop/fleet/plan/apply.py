@@ -22,8 +22,10 @@ from modeldrop.fleet.deploy.confirm import (
     device_outcome,
 )
 from modeldrop.fleet.deploy.context import DeployContext, check_fleet
+from modeldrop.fleet.manage.publish import Published, publish_and_wait
 from modeldrop.fleet.plan.file import at
-from modeldrop.fleet.plan.models import Item, ModelPlan
+from modeldrop.fleet.plan.item import Item
+from modeldrop.fleet.plan.models import ModelPlan
 from modeldrop.fleet.plan.planning import Plan
 from modeldrop.fleet.plan.releases import Blobs
 from modeldrop.fleet.progress import Notice, ignore
@@ -43,6 +45,7 @@ _ELSEWHERE = (DeviceState.OUTRANKED, DeviceState.PINNED)
 class Applied:
     outcomes: list[Outcome] = field(default_factory=list)
     errors: list[DeploymentError] = field(default_factory=list)
+    settings: Published | None = None
     is_complete: bool = False
     """False if it stopped before it had published every change."""
 
@@ -51,10 +54,15 @@ async def apply(plan: Plan, waiting: Waiting) -> Applied:
     for item in _items(plan):
         with at(item.entry.place):
             await _check(item, waiting)
+    settings = plan.settings.signed(check=True, ahead=waiting.until is None)
     if len(changes := plan.changes) > 1:  # An ACL must not refuse the second of two.
         connection, targets = plan.view.connection, {c.target for c in changes if c.model}
         await require_rights(connection, (connection.topics.desired(t, PROBE) for t in targets))
-    return await _Applying(plan, waiting).run()
+    applied = await _Applying(plan, waiting).run()
+    # Last, since they may move a device to another broker, or hold its updates.
+    if settings and applied.is_complete:
+        applied.settings = await publish_and_wait(plan.view, settings, waiting)
+    return applied
 
 
 def write_out(plan: Plan, path: Path) -> None:
@@ -66,6 +74,8 @@ def write_out(plan: Plan, path: Path) -> None:
             "With --no-waves the release goes to the whole target at once",
         )
     with write_bundle(path) as bundle:
+        for entry in plan.settings.signed(check=False):
+            bundle.add_document(entry.envelope)
         for model in plan.models:
             for item in reversed(model.items):
                 unfinished = item.steps.forward.values() if item.halts else ()

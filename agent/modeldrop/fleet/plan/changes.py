@@ -87,5 +87,6 @@ def counted(names: Sequence[str]) -> str:
 
 def toml_value(value: Any) -> str:
     array = tomlkit.array()  # in which a table is written on one line
-    array.append(int(value) if isinstance(value, float) and value.is_integer() else value)
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    array.append(int(value) if is_whole else value)
     return array.as_string()[1:-1]

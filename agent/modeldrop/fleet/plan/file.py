@@ -12,13 +12,14 @@ import tomlkit
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from modeldrop.config.loading import read_text
+from modeldrop.config.overlay import check_values
 from modeldrop.fleet.deploy.options import DeploymentOptions, ReleaseOptions, checked, read_options
 from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout.waves import parse_waves
 from modeldrop.protocol.deployment import Positive, RolloutPlan, Seconds
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, error_for
 from modeldrop.protocol.schema import Digest, Version, first_problem
-from modeldrop.protocol.topics import ALL, check_name, check_target, narrowness
+from modeldrop.protocol.topics import ALL, check_name, check_target, device_target, narrowness
 from modeldrop.transport.mirror import check_mirror
 
 FORMAT = 1
@@ -138,6 +139,11 @@ class FleetFile:
     settings: dict[str, dict[str, Any]]
     """By target, for those that have a `settings` table."""
 
+    def groups_set(self, device: str) -> list[str]:
+        """The groups that the file's settings put a device in."""
+        layers = (self.settings.get(target, {}) for target in (ALL, device_target(device)))
+        return [g for each in layers for key in ("groups", "update_groups") for g in each.get(key, ())]
+
     @property
     def targets(self) -> list[str]:
         return sorted({entry.target for entry in self.entries} | self.settings.keys())
@@ -173,6 +179,7 @@ def read_fleet_file(path: Path) -> FleetFile:
             _check_keys(tables, ("models", "settings"), f"in {table_name(target)}")
             if "settings" in tables:
                 fleet.settings[target] = _table(tables["settings"], table_name(target, "settings"))
+                check_values(fleet.settings[target], target)
             models = _table(tables.get("models", {}), table_name(target, "models"))
             for model, values in models.items():
                 place = table_name(target, "models", check_name(model, "model"))

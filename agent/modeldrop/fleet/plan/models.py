@@ -1,113 +1,27 @@
 """Comparing one model's entries with its deployments, and drafting those that must be signed."""
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.broker.view import UnverifiedDeployment
-from modeldrop.fleet.deploy.confirm import DeviceState, device_outcome
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.draft import DeploymentBuilder
 from modeldrop.fleet.plan.changes import Action, Change, counted, differences, named
-from modeldrop.fleet.plan.file import FINGERPRINT, Entry, at, entry_of
+from modeldrop.fleet.plan.file import Entry, at, entry_of
+from modeldrop.fleet.plan.item import Item, change_of, refusals, table_of, version_of
 from modeldrop.fleet.plan.ranking import Memberships, Position, outranked
-from modeldrop.fleet.plan.releases import Blobs, Releases, Resolved
+from modeldrop.fleet.plan.releases import Releases
 from modeldrop.fleet.rollout.steps import Steps
 from modeldrop.fleet.rollout.waves import winning_claim
 from modeldrop.fleet.snapshot import unverified_by_target
-from modeldrop.protocol.deployment import REMOVE, SERVE, WITHDRAW, Deployment, Gates, Ranked
+from modeldrop.protocol.deployment import SERVE, WITHDRAW, Deployment, Ranked
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.topics import ALL
 
 _SEQUENCE_GAP = 2
 """A rollout that halts uses the sequence after its own."""
 _BELOW_EVERY_GROUP = -(2**64)
-
-
-@dataclass
-class Item:
-    """An entry, what its target has now, and what `apply` is to do about it."""
-
-    ctx: DeployContext
-    entry: Entry
-    claim: Deployment | None
-    """The target's own, on the broker or held by a device."""
-    is_lost: bool
-    """Whether devices hold a newer one than the broker does."""
-    steps: Steps
-    release: Resolved | None = None
-    """None for a removal."""
-    outranked_by: str | None = None
-    draft: Deployment | None = None
-    """What is to be signed."""
-    in_waves: bool = False
-    resumed: Deployment | None = None
-    """A step of the unfinished rollout of this very release."""
-    devices: list[Device] = field(default_factory=list)
-    """Those that follow it once the file is applied."""
-
-    @property
-    def halts(self) -> bool:
-        """A rollout of another release is unfinished, and no new release ends it at once."""
-        return bool(self.steps.forward and not self.resumed) and (self.in_waves or not self.is_new)
-
-    @property
-    def is_new(self) -> bool:
-        if self.release:
-            return not self.release.is_in(self.claim)
-        return not (self.claim and self.claim.action == REMOVE)
-
-    @property
-    def uploads(self) -> bool:
-        return self.release is not None and self.release.blobs is not Blobs.THERE
-
-    @functools.cached_property
-    def fields(self) -> dict[str, Any]:
-        """All of its deployment that the file decides."""
-        options, release = self.entry.options, self.release
-        if release is None:
-            return {"action": REMOVE, "pin": options.pin}
-        fingerprint = {FINGERPRINT: release.fingerprint} if release.fingerprint else {}
-        return {
-            "release": release.digest,
-            "version": release.version,
-            "pin": options.pin,
-            "gates": options.gates,
-            "annotations": {**options.annotations, **fingerprint},
-            "mirror": options.mirror,
-            "spread_s": options.spread_s,
-        }
-
-    def differences(self, old: Deployment | None) -> dict[str, tuple[Any, Any]]:
-        new = Deployment.model_construct(**self.fields)
-        return differences(table_of(old) if old else {}, table_of(new))
-
-
-def table_of(deployment: Deployment) -> dict[str, Any]:
-    """A deployment under the keys of the fleet file, less the values that are defaults."""
-    d, gates, usual = deployment, deployment.gates, Gates()
-    if d.action == REMOVE:
-        return {"remove": True} | ({"pin": True} if d.pin else {})
-    values = {
-        "version": d.version,
-        "release": d.release,
-        "pin": d.pin or None,
-        "mirror": d.mirror,
-        "spread": d.spread_s or None,
-        "probation": gates.probation_s,
-        "probation_jobs": gates.probation_jobs,
-        "max_latency_ms": gates.max_latency_ms,
-        "max_memory_mib": gates.max_memory_mib,
-        "annotations": {k: v for k, v in d.annotations.items() if k != FINGERPRINT} or None,
-    }
-    if shadow := gates.shadow:
-        values |= {"shadow": shadow.agreement, "shadow_jobs": shadow.jobs}
-        values |= {"shadow_share": shadow.share}
-    defaults = {"probation": usual.probation_s, "probation_jobs": usual.probation_jobs}
-    return {key: value for key, value in values.items() if value != defaults.get(key)}
 
 
 def standing(claims: Mapping[str, Ranked]) -> dict[str, Deployment]:
@@ -165,7 +79,7 @@ class ModelPlan:
         for item in self.items:
             item.in_waves = waves and self._needs_waves(item)
         self.changes = [
-            *(self._change(i, followed) for i in reversed(self.items) if _changes_something(i)),
+            *(change_of(i, followed) for i in reversed(self.items) if i.changes_something),
             *(self._withdrawal(d.target, followed) for d in self.withdrawals),
         ]
         self.notes = list(self._notes(followed))
@@ -268,33 +182,20 @@ class ModelPlan:
         has_it = sum(each.release == item.release.digest for each in served)
         return has_it < len(reports) or not self.ctx.view.addressed(item.entry.target)
 
-    def _change(self, item: Item, followed: Mapping[str, Deployment]) -> Change:
-        entry, old, values = item.entry, item.claim, item.differences(item.claim)
-        action, remarks = _action(item, bool(values)), list(_remarks(item))
-        before, after = _what(old), item.fields.get("version", "removed")
-        summary = f"{before} -> {after}" if old and before != after else after
-        others: dict[str, list[str]] = {}
-        for device in self.ctx.view.addressed(entry.target):
-            if (other := followed[device.name]).target != entry.target:
-                reason = f"{other.target} {'is pinned to' if other.pin else 'has'} {_what(other)}"
-                others.setdefault(reason, []).append(device.name)
-        names = [device.name for device in item.devices]
-        return Change(entry.target, entry.model, action, summary, values, remarks, names, others)
-
     def _withdrawal(self, target: str, followed: Mapping[str, Deployment]) -> Change:
         moved: dict[str, list[str]] = {}
         for device in self.ctx.view.addressed(target):
             old, new = winning_claim(device, self._claims), followed.get(device.name)
             plan = old.deployment.rollout if old and old.deployment.is_step else None
             if old and (plan.target if plan else old.deployment.target) == target:
-                after = f"{_what(new)} of {new.target}" if new else "no claim"
+                after = f"{version_of(new)} of {new.target}" if new else "no claim"
                 moved.setdefault(after, []).append(device.name)
         claim = standing(self._claims).get(target)
         return Change(
             target,
             self.ctx.model,
             Action.WITHDRAW,
-            f"{_what(claim)} is withdrawn" if claim else "rollout is withdrawn",
+            f"{version_of(claim)} is withdrawn" if claim else "rollout is withdrawn",
             differences(table_of(claim), {}) if claim else {},
             [f"{named(names)} will follow {after}" for after, names in moved.items()],
             sorted(name for names in moved.values() for name in names),
@@ -308,7 +209,7 @@ class ModelPlan:
         for target, d in sorted(self._unlisted.items()):
             if (names := followers.get(target)) or d.action == SERVE:
                 who = f"it holds {counted(names)}" if names else "no known device follows it"
-                what = f"{model} {_what(d)}{', pinned,' * d.pin}"
+                what = f"{model} {version_of(d)}{', pinned,' * d.pin}"
                 yield f"{target}: {what} is not in the file, and stays without --prune; {who}"
         for target, steps in self._rollouts.items():
             if (step := steps.any_forward()) and target not in {*listed, *self._withdrawn}:
@@ -322,12 +223,8 @@ class ModelPlan:
                 "account: name that key with --trust"
             )
         for item in self.items:
-            if item.claim and not _changes_something(item):
-                yield from _refusals(item.claim, item.devices)
-
-
-def _changes_something(item: Item) -> bool:
-    return bool(item.draft or item.steps.forward or item.uploads)
+            if item.claim and not item.changes_something:
+                yield from refusals(item.claim, item.devices)
 
 
 def _draft(item: Item, builder: DeploymentBuilder, versions: dict[str, str]) -> Deployment:
@@ -340,45 +237,3 @@ def _draft(item: Item, builder: DeploymentBuilder, versions: dict[str, str]) -> 
         )
 
 
-def _action(item: Item, differs: bool) -> Action:
-    if item.resumed:
-        return Action.RESUME
-    if differs:
-        is_removal = item.release is None and item.is_new
-        return Action.REMOVE if is_removal else Action.CHANGE if item.claim else Action.ADD
-    if item.is_lost or item.uploads:
-        return Action.RESTORE
-    return Action.HALT if item.halts else Action.REORDER
-
-
-def _remarks(item: Item) -> Iterator[str]:
-    step, halt, plan = item.steps.any_forward(), item.steps.halt(), item.entry.rollout
-    if item.is_lost:
-        yield "the broker has lost what devices hold, so it is published again"
-    if item.release and item.release.blobs is Blobs.MISSING:
-        yield "the broker lacks some of its blobs, so it is uploaded again"
-    if item.outranked_by:
-        yield f"it is signed again, so that it outranks {item.outranked_by}"
-    if item.resumed:
-        yield f"its rollout goes on; {len(item.steps.forward)} device(s) were given it so far"
-    elif step:
-        yield f"this {'halts' if item.halts else 'ends'} the unfinished rollout of {step.version}"
-    if item.in_waves and plan and not item.resumed:
-        yield f"in waves of {', '.join(plan.waves)}"
-    if halt and halt.version == item.fields.get("version"):
-        yield f"its last rollout halted: {halt.reason}"
-
-
-def _refusals(claim: Deployment, devices: Iterable[Device]) -> Iterator[str]:
-    refused: dict[str, list[str]] = {}
-    for device in devices:
-        outcome = device_outcome(device, claim, None, "serving")
-        if outcome.state == DeviceState.FAILED:
-            refused.setdefault(outcome.code or "", []).append(device.name)
-    for code, names in refused.items():
-        subject = f"{claim.target}: {claim.model} {_what(claim)}"
-        yield f"{subject} was refused ({code}) by {counted(names)}"
-
-
-def _what(deployment: Deployment | None) -> str:
-    return (deployment and deployment.version) or "removed"

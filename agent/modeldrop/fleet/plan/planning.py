@@ -12,14 +12,16 @@ from modeldrop.fleet.deploy.context import DeployContext, wait_for_held
 from modeldrop.fleet.deploy.mode import DeployMode
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.deploy.targets import nearest_target
+from modeldrop.fleet.manage.authority import NAME_THE_ADMINS
 from modeldrop.fleet.plan.changes import Action, Change
 from modeldrop.fleet.plan.file import RELEASES, Entry, FleetFile
 from modeldrop.fleet.plan.models import ModelPlan
 from modeldrop.fleet.plan.ranking import Memberships
 from modeldrop.fleet.plan.releases import Releases
+from modeldrop.fleet.plan.settings import FleetSettings, SettingsPlan
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.signing import SigningKey
-from modeldrop.protocol.topics import ALL
+from modeldrop.protocol.topics import ALL, group_target
 
 _MAX_HINTS = 20
 
@@ -37,14 +39,15 @@ class Plan:
     view: View
     signer: Signer
     models: list[ModelPlan]
+    settings: SettingsPlan
 
     @property
     def changes(self) -> list[Change]:
-        return [change for model in self.models for change in model.changes]
+        return [*(change for model in self.models for change in model.changes), *self.settings.changes]
 
     @property
     def notes(self) -> list[str]:
-        return [note for model in self.models for note in model.notes]
+        return [*(note for model in self.models for note in model.notes), *self.settings.notes]
 
 
 @contextlib.asynccontextmanager
@@ -78,7 +81,12 @@ async def planned(
         if not signer.trusted:
             notify(Notice("note", "with no --trust or --key, deployments are not verified"))
         releases = Releases(view, file.path.parent / RELEASES, resources, choices.read_blobs)
-        memberships = Memberships({device.name: device.targets for device in view.addressed(ALL)})
+        memberships = Memberships(
+            {
+                device.name: (*device.targets, *map(group_target, file.groups_set(device.name)))
+                for device in view.addressed(ALL)
+            }
+        )
         models = []
         for name in sorted(entries.keys() | model_names(view)):
             ctx = DeployContext(
@@ -88,7 +96,10 @@ async def planned(
                 await wait_for_held(ctx)
             models.append(ModelPlan(ctx, entries.get(name, []), memberships, choices.prune))
             await models[-1].compare(releases, choices.waves)
-        plan = Plan(view, signer, models)
+        settings = FleetSettings(view, keys)
+        if not settings.is_verified and settings.documents.keys() & file.settings.keys():
+            notify(Notice("note", f"settings are not verified: {NAME_THE_ADMINS}"))
+        plan = Plan(view, signer, models, SettingsPlan(settings, file.settings, choices.prune))
         added = {c.target for c in plan.changes if c.action == Action.ADD and not c.devices}
         for target in sorted(added - {ALL})[:_MAX_HINTS]:
             if not view.addressed(target) and (nearest := await nearest_target(view, target)):

@@ -9,13 +9,16 @@ import tomlkit
 from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.deploy.context import DeployContext, wait_for_held
 from modeldrop.fleet.deploy.signer import Signer
+from modeldrop.fleet.manage.authority import NAME_THE_ADMINS
 from modeldrop.fleet.plan.changes import named, toml_value
 from modeldrop.fleet.plan.file import FORMAT, RELEASES, at, table_name
-from modeldrop.fleet.plan.models import standing, table_of
+from modeldrop.fleet.plan.item import table_of
+from modeldrop.fleet.plan.models import standing
 from modeldrop.fleet.plan.planning import model_names
 from modeldrop.fleet.plan.ranking import Memberships, Position, outranked
+from modeldrop.fleet.plan.settings import FleetSettings
 from modeldrop.fleet.plan.stored import save_release
-from modeldrop.fleet.progress import Notify
+from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.fleet.rollout.steps import Steps
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.topics import ALL, narrowness
@@ -44,6 +47,12 @@ async def write_fleet_file(view: View, signer: Signer, path: Path, notify: Notif
         if (release := table.get("release")) and "mirror" not in table and release not in saved:
             saved.add(release)
             await _save(ctx, release, table["version"], folder)
+    settings = FleetSettings(view, signer.keys)
+    in_use = {target: each.values for target, each in settings.documents.items() if each.values}
+    if settings.is_verified:
+        tables += [(t, table_name(t, "settings"), values) for t, values in in_use.items()]
+    elif in_use:
+        notify(Notice("note", f"the settings are left out: {NAME_THE_ADMINS}"))
     if saved:  # A label file's line ends are part of its digest.
         (folder / ".gitattributes").write_text("* -text\n")
     tables.sort(key=lambda each: (narrowness(each[0]), each[1]))
