@@ -1,6 +1,5 @@
 """plan and apply"""
 
-import asyncio
 import contextlib
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
+from modeldrop import aio
 from modeldrop.cli import managed
 from modeldrop.cli.deploy import report
 from modeldrop.cli.options import Broker, Group, Json, Out, Signing, grouped
@@ -79,7 +79,7 @@ def plan(
         emit_json(result) if json else say(f"Wrote {count} table(s) to {file}.")
         return False
 
-    if asyncio.run(run()) and check:
+    if aio.run(run()) and check:
         raise Exit(1)
 
 
@@ -119,7 +119,7 @@ def apply(
                 return made, applying.Applied()
 
     try:
-        _report(*asyncio.run(run()), timeout, json)
+        _report(*aio.run(run()), timeout, json)
     except KeyboardInterrupt:
         warn("Interrupted. Run this again to go on.")
         raise Exit(130) from None

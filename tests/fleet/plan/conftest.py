@@ -1,11 +1,10 @@
 import json
-import sys
 from typing import NamedTuple
 
 import pytest
 import tomlkit
 
-from modeldrop.cli.main import main
+from rigs import admins
 
 
 class Ran(NamedTuple):
@@ -22,21 +21,14 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def command(fleet, monkeypatch, capsys):
+def command(fleet, monkeypatch):
     """command("plan", path) runs the command line in this process."""
     monkeypatch.setenv("MODELDROP_BROKER", fleet.broker.url)
     monkeypatch.setenv("MODELDROP_KEY", str(fleet.key))
 
     def run(*arguments, expect=0):
-        monkeypatch.setattr(sys, "argv", ["modeldrop", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        code = ended.value.code or 0
-        if isinstance(code, str):
-            code, err = 1, err + code
-        assert code == expect, out + err
-        return Ran(out, err)
+        done = admins.command(*arguments, expect=expect)
+        return Ran(done.stdout, done.stderr)
 
     return run
 

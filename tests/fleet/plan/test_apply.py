@@ -100,6 +100,10 @@ def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeate
     until_served(fleet, fleet_had)
     before, blobs, workers = deployments(fleet), retained(fleet, "blobs/#"), pi.workers()
 
+    def downloads():
+        return [m for m in fleet.wire.on("modeldrop/devices/+/events") if b"fetching" in m.payload]
+
+    assert len(downloads()) >= len(fleet_had)
     lose_data(fleet, *fleet_had)
     assert not documents(fleet)
     text = file.read_text()
@@ -115,8 +119,7 @@ def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeate
     assert not load.errors() and len(load.answers) == load.sent
     assert {answer["model_version"] for answer in load.answers.values()} == {"4"}
     assert versions(fleet) == fleet_had and pi.workers() == workers
-    events = fleet.wire.on("modeldrop/devices/+/events")
-    assert not [event.payload for event in events if b"fetching" in event.payload]
+    assert not downloads()
     assert retained(fleet, "blobs/#") == blobs
     after = deployments(fleet)
     assert {t: (d["release"], d["pin"]) for t, d in after.items()} == {
@@ -221,6 +224,14 @@ def test_a_killed_rollout_goes_on_and_a_halted_one_stops_the_rest(
     until_served(fleet, {"a": "4", "l1": "5", "l2": "5"})
     command("plan", file, "--check")
 
+    # The broker is lost in the middle of a rollout.
+    describe({"all": 4, "groups/lab": (9, WAVES)})
+    begin("9")
+    lose_data(fleet, "a", "l1", "l2")
+    assert command("apply", file, "--json").actions == {"groups/lab": "resume", "all": "restore"}
+    until_served(fleet, {"a": "4", "l1": "9", "l2": "9"})
+    assert touched(fleet, "4") == ["a"]
+
     describe({"all": 7, "groups/lab": (8, WAVES | {"version": "bad"})})
     assert "were not published" in command("apply", file, expect=1).err
     assert len(touched(fleet, "bad")) == 1 and deployments(fleet)["all"]["version"] == "4"
@@ -315,11 +326,14 @@ def test_settings_need_an_admin_only_when_they_change_and_outlast_the_broker(
     assert tomllib.loads(written.read_text())["all"]["settings"] == {"health_interval_s": 41}
     command("plan", written, "--check", "--prune")
 
-    before = retained(fleet, "all/settings")
+    generate_key(tmp_path / "next.key")
+    command("trust", "--add", tmp_path / "next.key.pub", "--key", admin)
+    before = retained(fleet, "all/settings") | retained(fleet, "trust/#")
     lose_data(fleet, "pi")
-    pi.until(lambda: pi.status()["managed"]["held"])
+    pi.until(lambda: len(pi.status()["managed"]["held"]) == 2)
     command("apply", file, "--admin", f"{admin}.pub")
-    assert retained(fleet, "all/settings").keys() == before.keys()
+    assert retained(fleet, "all/settings") | retained(fleet, "trust/#") == before
+    assert len(before) == 2
     command("plan", file, "--check", "--admin", f"{admin}.pub")
 
     file.write_text(models_only + "[devices.pi.settings]\nhealth_interval_s = 42\n")

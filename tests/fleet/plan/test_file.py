@@ -65,7 +65,7 @@ def test_paths_are_relative_to_the_file_however_it_was_saved(tmp_path):
         (M + M, "line 3"),
         ("# nothing", "it is empty"),
         ("[all.settings]\nhold_update = true", "did you mean hold_updates?"),
-        ("[all.settings]\nstate_dir = \"x\"", "state_dir cannot be set"),
+        ('[all.settings]\nstate_dir = "x"', "state_dir cannot be set"),
         ("format = 2", "it has format 2"),
         pytest.param(M.encode("utf-16"), "is not UTF-8", id="utf-16"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
@@ -113,4 +113,6 @@ def test_the_fingerprint_follows_every_file_that_goes_into_a_release(tmp_path):
 def test_any_setting_is_written_as_one_line_of_toml():
     value = {"streams": [{"name": 'a"\n\x1b', "fps": 0.5, "in": {"x.y": [[1], []]}}], "on": True}
     for each in (value, value["streams"], "", 1e300):
-        assert "\n" not in toml_value(each) and tomllib.loads(f"v = {toml_value(each)}")["v"] == each
+        assert (
+            "\n" not in toml_value(each) and tomllib.loads(f"v = {toml_value(each)}")["v"] == each
+        )

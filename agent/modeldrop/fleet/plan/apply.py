@@ -55,9 +55,12 @@ async def apply(plan: Plan, waiting: Waiting) -> Applied:
         with at(item.entry.place):
             await _check(item, waiting)
     settings = plan.settings.signed(check=True, ahead=waiting.until is None)
+    connection, topics = plan.view.connection, plan.view.connection.topics
     if len(changes := plan.changes) > 1:  # An ACL must not refuse the second of two.
-        connection, targets = plan.view.connection, {c.target for c in changes if c.model}
-        await require_rights(connection, (connection.topics.desired(t, PROBE) for t in targets))
+        probes = {topics.desired(change.target, PROBE) for change in changes if change.model}
+        await require_rights(connection, sorted(probes))
+    for version, envelope in plan.settings.lost_keys.items():
+        await connection.retain(topics.trust(version), envelope)
     applied = await _Applying(plan, waiting).run()
     # Last, since they may move a device to another broker, or hold its updates.
     if settings and applied.is_complete:
@@ -74,8 +77,9 @@ def write_out(plan: Plan, path: Path) -> None:
             "With --no-waves the release goes to the whole target at once",
         )
     with write_bundle(path) as bundle:
-        for entry in plan.settings.signed(check=False):
-            bundle.add_document(entry.envelope)
+        settings = (entry.envelope for entry in plan.settings.signed(check=False))
+        for envelope in (*plan.settings.lost_keys.values(), *settings):
+            bundle.add_document(envelope)
         for model in plan.models:
             for item in reversed(model.items):
                 unfinished = item.steps.forward.values() if item.halts else ()

@@ -9,6 +9,7 @@ import tomlkit
 
 from modeldrop.protocol.text import some_names
 
+LOST = "the broker has lost what devices hold, so it is published again"
 _MAX_NAMED = 40
 
 
@@ -32,8 +33,6 @@ _MARKS = {Action.ADD: "+", Action.REMOVE: "-", Action.WITHDRAW: "-"}
 
 @dataclass(frozen=True)
 class Change:
-    """`model` is None for a target's settings."""
-
     target: str
     model: str | None
     action: Action
@@ -45,9 +44,11 @@ class Change:
     """Those that it reaches."""
     passed_over: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The target's other devices, by the reason."""
+    kind: str = "model"
+    """Or `settings` or `keys`, which have no `model`."""
 
     def lines(self) -> Iterator[str]:
-        subject = f"{self.target}: {self.model or 'settings'}"
+        subject = f"{self.target}: {self.model or self.kind}"
         yield f"{_MARKS.get(self.action, '~')} {subject} {self.summary}".rstrip()
         for key, (before, after) in self.values.items():
             if before is not None:

@@ -142,7 +142,9 @@ class FleetFile:
     def groups_set(self, device: str) -> list[str]:
         """The groups that the file's settings put a device in."""
         layers = (self.settings.get(target, {}) for target in (ALL, device_target(device)))
-        return [g for each in layers for key in ("groups", "update_groups") for g in each.get(key, ())]
+        return [
+            g for each in layers for key in ("groups", "update_groups") for g in each.get(key, ())
+        ]
 
     @property
     def targets(self) -> list[str]:

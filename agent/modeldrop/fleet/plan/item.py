@@ -8,7 +8,7 @@ from typing import Any
 from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.deploy.confirm import DeviceState, device_outcome
 from modeldrop.fleet.deploy.context import DeployContext
-from modeldrop.fleet.plan.changes import Action, Change, counted, differences
+from modeldrop.fleet.plan.changes import LOST, Action, Change, counted, differences
 from modeldrop.fleet.plan.file import FINGERPRINT, Entry
 from modeldrop.fleet.plan.releases import Blobs, Resolved
 from modeldrop.fleet.rollout.steps import Steps
@@ -131,7 +131,7 @@ def _action(item: Item, differs: bool) -> Action:
 def _remarks(item: Item) -> Iterator[str]:
     step, halt, plan = item.steps.any_forward(), item.steps.halt(), item.entry.rollout
     if item.is_lost:
-        yield "the broker has lost what devices hold, so it is published again"
+        yield LOST
     if item.release and item.release.blobs is Blobs.MISSING:
         yield "the broker lacks some of its blobs, so it is uploaded again"
     if item.outranked_by:

@@ -235,5 +235,3 @@ def _draft(item: Item, builder: DeploymentBuilder, versions: dict[str, str]) -> 
             versions=versions,
             **item.fields,
         )
-
-

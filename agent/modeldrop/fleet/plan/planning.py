@@ -43,7 +43,10 @@ class Plan:
 
     @property
     def changes(self) -> list[Change]:
-        return [*(change for model in self.models for change in model.changes), *self.settings.changes]
+        return [
+            *(change for model in self.models for change in model.changes),
+            *self.settings.changes,
+        ]
 
     @property
     def notes(self) -> list[str]:

@@ -10,11 +10,12 @@ from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.bundle.documents import Entry
 from modeldrop.fleet.manage.authority import Authority
 from modeldrop.fleet.manage.settings import changes, new_settings, settings_entries
-from modeldrop.fleet.plan.changes import Action, Change, counted, named
+from modeldrop.fleet.plan.changes import LOST, Action, Change, counted, named
 from modeldrop.fleet.plan.file import at, table_name
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.management import NOT_MANAGED, Settings
 from modeldrop.protocol.signing import SigningKey
+from modeldrop.protocol.topics import ALL
 
 
 class FleetSettings:
@@ -46,16 +47,25 @@ class SettingsPlan:
         self.now = now
         before = {target: document.values for target, document in now.documents.items()}
         self._unlisted = sorted(t for t in before.keys() - wanted.keys() if before[t])
-        self._wanted = {**dict.fromkeys(self._unlisted if prune else (), dict[str, Any]()), **wanted}
+        self._wanted = {target: dict[str, Any]() for target in self._unlisted if prune}
+        self._wanted.update(wanted)
         self._after = before | self._wanted
         found = (self._change(target, before.get(target, {})) for target in sorted(self._wanted))
         self.changes = [change for change in found if change]
+        chain = now.authority.chain.envelopes() if now.is_verified else {}
+        self.lost_keys = {n: envelope for n, envelope in chain.items() if n not in now.view.trust}
+        """The versions of the fleet's keys that only devices have. New boards need them."""
+        if self.lost_keys:
+            summary = f"version {named(list(map(str, self.lost_keys)))}"
+            managed = sorted(now.authority.reports)
+            lost = Change(ALL, None, Action.RESTORE, summary, {}, [LOST], managed, kind="keys")
+            self.changes.append(lost)
         self.notes = list(self._notes(prune))
 
     def signed(self, check: bool, ahead: bool = True) -> list[Entry]:
         """What is to be published. With `check`, it raises unless the keys are enough admins."""
         now, entries = self.now, []
-        for change in self.changes:
+        for change in (each for each in self.changes if each.kind == "settings"):
             target, old = change.target, now.documents.get(change.target)
             if change.action == Action.RESTORE and now.is_verified and not self._ahead(target):
                 entries.append(now.entries[target])  # Devices have it, and need not apply it again.
@@ -78,18 +88,21 @@ class SettingsPlan:
             action = Action.ADD
         else:
             action = Action.CHANGE if self._wanted[target] else Action.REMOVE
-        remarks = ["the broker has lost what devices hold, so it is published again"] * is_lost
+        remarks = [LOST] * is_lost
         if values.keys() & {"groups", "update_groups"}:
             remarks.append("its devices then follow the models and settings of their new groups")
         by_reason: dict[str, list[str]] = {}
         for device in self.now.view.addressed(target):
             by_reason.setdefault(self._obstacle(device, target, values), []).append(device.name)
-        return Change(target, None, action, "", values, remarks, by_reason.pop("", []), by_reason)
+        reached = by_reason.pop("", [])
+        return Change(target, None, action, "", values, remarks, reached, by_reason, "settings")
 
     def _ahead(self, target: str) -> bool:
         """Whether devices say that they follow newer ones than can be seen."""
         old = self.now.documents.get(target)
-        sequences = (report.settings.get(target, -1) for report in self.now.authority.reports.values())
+        sequences = (
+            report.settings.get(target, -1) for report in self.now.authority.reports.values()
+        )
         return max(sequences, default=-1) > (old.sequence if old else -1)
 
     def _obstacle(self, device: Device, target: str, changed: Mapping[str, Any]) -> str:
