@@ -1,6 +1,7 @@
 """Each fault is made for real, and doctor has to name it and its remedy."""
 
 import asyncio
+import itertools
 import json
 import socket
 import subprocess
@@ -10,11 +11,20 @@ from pathlib import Path
 
 import pytest
 
-from modeldrop.config.keys import generate_key
+from modeldrop.cli import app
+from modeldrop.config.keys import generate_key, load_private_key, load_public_key
+from modeldrop.config.loading import load_config
 from modeldrop.config.model_keys import generate_model_key
 from modeldrop.config.settings import Config
+from modeldrop.config.stored_settings import SETTINGS_FILE, StoredSettings
+from modeldrop.device.management.keys import TRUST_FILE, StoredTrust
+from modeldrop.device.storage.durable import write_copies
+from modeldrop.protocol.management import Settings
+from modeldrop.protocol.signing import encode_public_key, key_id, sign
+from modeldrop.protocol.trust import FleetKeys
 from modeldrop.tools.doctor import files, hardware, kernel, service
 from modeldrop.tools.doctor.broker import check_brokers
+from modeldrop.tools.doctor.checks import run_checks
 from modeldrop.tools.doctor.findings import from_json
 from modeldrop.worker import sandbox
 from rigs.broker import Mosquitto, free_port
@@ -169,6 +179,28 @@ def test_admin_and_model_keys(public_key, tmp_path):
     assert verdicts(admin=[secret]) == ["failed"]
     assert verdicts(admin=[admin, public_key]) == ["ok", "warning"]
     assert verdicts(admin=[admin, public_key], admin_threshold=2) == ["ok"]
+
+
+def test_stored_settings_and_revocations_count(broker, public_key, tmp_path, capsys):
+    generate_key(tmp_path / "admin")
+    admin, state = load_private_key(tmp_path / "admin", str), tmp_path / "state"
+    revoked = (key_id(load_public_key(public_key)),)
+    admins = (encode_public_key(admin.public_key()),)
+    envelope = sign(FleetKeys(version=1, admins=admins, threshold=1, revoked=revoked), admin)
+    moved = Settings(target="all", sequence=1, values={"broker": broker.url})
+    state.mkdir()
+    write_copies(state / TRUST_FILE, StoredTrust(versions={1: envelope.decode()}))
+    write_copies(state / SETTINGS_FILE, StoredSettings(good=(moved,)))
+    site, old = tmp_path / "site.toml", f"mqtt://127.0.0.1:{free_port()}"
+    site.write_text('trust = ["signer.pub"]\nadmin = "admin.pub"\nstate_dir = "state"')
+
+    checks = run_checks(lambda: load_config(site, {"broker": old}), is_service=False)
+    found = {f.check: f for f in itertools.takewhile(lambda f: f.check != "sharing", checks)}
+    assert "revoked" in found["keys"].detail
+    assert broker.url in found["broker"].detail
+    enroll = ["enroll", "--force", "--root", tmp_path, "--config", site, "--broker", old]
+    assert app.run(list(map(str, enroll))) == 0
+    assert "this broker has no effect" in capsys.readouterr().out
 
 
 def test_checks_for_a_daemon_leave_its_camera_alone_and_show_no_secret(

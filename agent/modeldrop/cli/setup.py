@@ -30,7 +30,7 @@ from modeldrop.config.loading import load_config
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.text import printable
 from modeldrop.tools import installation
-from modeldrop.tools.doctor.findings import Finding, from_json
+from modeldrop.tools.doctor.findings import Finding, from_json, warning
 
 _STYLES = {"ok": "green", "unproved": "cyan", "warning": "yellow", "failed": "bold red"}
 
@@ -73,6 +73,7 @@ def enroll(
 ) -> None:
     """Make this board a device: write its config, check it and start the service."""
     system.require_linux("enrolling a device")
+    from modeldrop.config.stored_settings import stored_settings
     from modeldrop.tools.doctor.broker import check_brokers
     from modeldrop.tools.enroll import check_system, prepare, start
 
@@ -89,7 +90,12 @@ def enroll(
     state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
     name = config.device or identify(state_dir).device
 
-    findings = [] if force else aio.run(check_brokers(config, name, measure=False))
+    in_effect = stored_settings(config, state_dir)
+    findings = [] if force else aio.run(check_brokers(in_effect, name, measure=False))
+    for setting, value in flags.items():
+        if value and getattr(in_effect, setting) != getattr(config, setting):
+            detail = f"this {setting} has no effect, since the admins' signed settings set another"
+            findings.append(warning("config", detail, "change it with `modeldrop configure`"))
     findings = [finding for finding in findings if finding.verdict in ("warning", "failed")]
     if not path.exists():
         # A new board may be set up before it has its network. For an enrolled one it is an error.
@@ -150,7 +156,7 @@ def doctor(
             "--trust, --state-dir and --operator"
         )
     else:
-        from modeldrop.cli.remote import remote_findings  # type: ignore[import-not-found, unused-ignore]
+        from modeldrop.cli.remote import remote_findings
 
         signing = Signing(key=key, passphrase_file=passphrase_file)
         if not (lines := remote_findings(remote, broker, signing, timeout)):

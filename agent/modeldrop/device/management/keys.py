@@ -31,7 +31,9 @@ class StoredTrust(Versioned):
     """The envelopes, which are verified again at each start."""
 
 
-def load_chain(anchor: Admins, state_dir: Path) -> tuple[Chain, list[Problem]]:
+def load_chain(
+    anchor: Admins, state_dir: Path, *, mend: bool = True
+) -> tuple[Chain, list[Problem]]:
     """Blocks. Other admins in the config start a new chain, which is how a board is taken back."""
     copies = read_copies(state_dir / TRUST_FILE, StoredTrust)
     versions = copies.document.versions if copies.document else {}
@@ -40,7 +42,7 @@ def load_chain(anchor: Admins, state_dir: Path) -> tuple[Chain, list[Problem]]:
     if versions and not chain.versions:
         log.warning("the admins in the config did not sign the stored keys, so those are dropped")
         chain = Chain(anchor)
-    elif versions and not copies.in_step:
+    elif mend and versions and not copies.in_step:
         with contextlib.suppress(OSError):
             write_copies(state_dir / TRUST_FILE, StoredTrust(versions=versions))
     lost = "" if copies.document else ", so revocations are unknown until the broker sends them"

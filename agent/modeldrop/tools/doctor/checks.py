@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from modeldrop import aio, system
 from modeldrop.config.identity import default_state_dir, identify
 from modeldrop.config.settings import Config
+from modeldrop.config.stored_settings import stored_settings
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.redaction import redacted
 from modeldrop.tools import installation
@@ -40,6 +41,8 @@ def _checks(
         state_dir = config.state_dir or (
             installation.STATE_DIR if is_service else default_state_dir()
         )
+        if not in_daemon:
+            config = stored_settings(config, state_dir)
         if system.IS_LINUX:
             files.check_streams(config)
     except ModeldropError as error:
@@ -50,7 +53,7 @@ def _checks(
         groups = f", in {', '.join(config.all_groups())}" if config.all_groups() else ""
         yield ok("config", f"this is device {device}{groups}")
         if system.IS_LINUX or config.trust:
-            yield files.check_keys(config)
+            yield files.check_keys(config, state_dir if system.IS_LINUX else None)
         yield from files.check_admins(config)
         yield from files.check_model_keys(config)
         if system.IS_LINUX:

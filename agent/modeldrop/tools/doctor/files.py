@@ -7,12 +7,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from modeldrop.config.admins import load_admins
 from modeldrop.config.keys import load_public_key, load_trusted_keys
 from modeldrop.config.model_keys import load_model_key
 from modeldrop.config.settings import Config
 from modeldrop.pool.machine import read_line
 from modeldrop.protocol.errors import ModeldropError
 from modeldrop.protocol.signing import key_id
+from modeldrop.protocol.trust import Chain
 from modeldrop.tools.doctor.findings import Finding, failed, ok, size, warning
 
 _ROOM_BYTES = 100 << 20
@@ -26,15 +28,32 @@ def check_streams(config: Config) -> None:
     MqttJobSource(config, "doctor", {})
 
 
-def check_keys(config: Config) -> Finding:
+def check_keys(config: Config, state_dir: Path | None = None) -> Finding:
+    """With what the admins have added and revoked, as `state_dir` holds it."""
     remedy = "copy KEY.pub from `modeldrop keygen KEY` here, and name it in `trust` or --trust"
     try:
         keys = load_trusted_keys(config.trust)
     except ModeldropError as error:
         return failed("keys", error.message, remedy)
+    chain = _stored_chain(config, state_dir) if config.admin and state_dir else None
+    if chain:
+        keys = chain.release_keys(keys)
+    if not keys and config.admin:
+        detail = "no release key is trusted yet, or each is revoked, so no model would be taken"
+        return warning("keys", detail, "add one with `modeldrop trust --add KEY.pub`")
     if not keys:
         return failed("keys", "no key is trusted, so no model would be taken", remedy)
-    return ok("keys", f"trusts {', '.join(keys)}")
+    basis = f", by version {chain.version} of the fleet's keys" if chain and chain.version else ""
+    return ok("keys", f"trusts {', '.join(keys)}{basis}")
+
+
+def _stored_chain(config: Config, state_dir: Path) -> Chain | None:
+    from modeldrop.device.management.keys import load_chain  # only on Linux
+
+    try:
+        return load_chain(load_admins(config), state_dir, mend=False)[0]
+    except ModeldropError:  # `check_admins` reports it
+        return None
 
 
 def check_admins(config: Config) -> Iterator[Finding]:
@@ -51,7 +70,7 @@ def check_admins(config: Config) -> Iterator[Finding]:
         detail = f"{needed} admins must sign, and only {len(admins)} different key(s) are named"
         yield failed("admin keys", detail, "name more of them, or lower admin_threshold")
         return
-    yield ok("admin keys", f"{needed} of {', '.join(admins)} must sign")
+    yield ok("admin keys", f"the config asks for {needed} of {', '.join(admins)}")
     with contextlib.suppress(ModeldropError):  # `check_keys` reports it
         if len(both := [k for k in load_trusted_keys(config.trust) if k in admins]) >= needed:
             yield warning(
@@ -63,6 +82,8 @@ def check_admins(config: Config) -> Iterator[Finding]:
 
 def check_model_keys(config: Config) -> Iterator[Finding]:
     for path in config.secret:
+        if (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and not os.access(path, os.R_OK):
+            path = Path(folder, f"broker_{path.name}")  # the service's copy of a file of root's
         try:
             yield ok("model key", f"holds {load_model_key(path).id}")
         except ModeldropError as error:

@@ -1,7 +1,9 @@
 """Takes one frame, or some sound, from each source, with the reader that the daemon uses."""
 
 import asyncio
+from pathlib import Path
 
+from modeldrop.config.loading import read_secret
 from modeldrop.config.settings import Config
 from modeldrop.config.sources import Address
 from modeldrop.device.sources import process
@@ -15,13 +17,21 @@ _LOCAL_REMEDY = "check its name; only one program can read a device, so stop the
 
 async def check_sources(config: Config) -> list[Finding]:
     names = {stream.source: stream.name for stream in config.streams if stream.source}
-    checks = (_check(config, str(name), Address.parse(text)) for text, name in names.items())
+    files = {s.source: s.password_file for s in reversed(config.streams) if s.password_file}
+    checks = (
+        _check(config, str(name), Address.parse(text), files.get(text))
+        for text, name in names.items()
+    )
     return await asyncio.gather(*checks)
 
 
-async def _check(config: Config, name: str, address: Address) -> Finding:
+async def _check(
+    config: Config, name: str, address: Address, password_file: Path | None
+) -> Finding:
     title = f"{name} ({address.shown})"
     try:
+        if password_file:
+            address = address.with_password(read_secret(password_file, "the password"))
         async with process.started(address, config.limits, []) as reader:
             while not isinstance(opened := (await reader.receive())[0], Opened):
                 pass
@@ -49,6 +59,8 @@ async def _sample(reader: process.Reader, opened: Opened) -> str:
 def _remedy(address: Address, error: ModeldropError) -> str:
     if error.code == Code.RUNTIME_MISSING:
         return "install the `camera` extra"
+    if error.code == Code.BAD_CONFIG:
+        return "correct the stream's password_file; to check the system service, use sudo"
     if address.kind in ("rtsp", "http"):
         is_login = error.code == Code.NOT_PERMITTED
         return "correct the URL's user and password" if is_login else "check the URL and the camera"
