@@ -4,7 +4,7 @@ Each numbered folder holds what a release of that format wrote, and is never cha
 state after two pushes, all that the broker then retained, the throwaway key that signed them, and
 the second model compiled for each runtime. A later folder holds only what changed: `2` has the
 same device's state in layout 2, with checksums, second copies and signatures. `encrypted-1` is
-opened in tests/encryption.
+opened in tests/encryption. `managed-1` has the fleet's keys and settings as a board stores them.
 """
 
 import base64
@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from modeldrop.config.keys import load_public_key
+from modeldrop.protocol.signing import key_id
 from rigs.fleet import COMMAND, clean_environment
 
 FORMATS = Path(__file__).parent
@@ -68,3 +70,13 @@ def test_compiled_variant_is_served(fleet, stored, runtime):
     fleet.push(stored / f"model.{runtime}")
     result = pi.ask("m", b"[1, 5]")
     assert (result["parameters"]["runtime"], result["outputs"][0]["data"]) == (runtime, [2, 10])
+
+
+def test_stored_keys_and_settings_are_in_effect_with_nothing_on_the_broker(fleet):
+    stored = FORMATS / "managed-1"
+    pi = fleet.daemon("pi", f'{TRUSTING}\nadmin = "{stored / "admin.pub"}"', start=False)
+    shutil.copytree(stored / "state", pi.state_dir)
+    pi.start().until(lambda: len(pi.status()["managed"]["held"]) == 3)
+    assert (pi.status()["managed"]["trust"], pi.status()["groups"]) == (2, ["cameras"])
+    assert pi.status()["keys"] == [key_id(load_public_key(stored / "new.pub"))]
+    assert not pi.health()["problems"] and not pi.status()["managed"]["settings_problem"]

@@ -34,36 +34,53 @@ class Truth:
         return digest_of(repr(self).encode())
 
 
-def claim_of(deployment, key_id):
+def claim_of(deployment, signers):
+    """Each letter of `signers` is a key's id."""
     payload = deployment.encode()
-    return Claim(deployment, key_id, digest_of(payload), payload)
-
-
-def keys_of(rights):
-    """`rights` says, by key id, whether the key may deploy native code."""
-    return {name: TrustedKey(None, native_code=native) for name, native in rights.items()}
+    return Claim(deployment, signers[0], digest_of(payload), payload, (), tuple(signers[1:]))
 
 
 class Device:
     def __init__(self, truths, rights):
-        self.truths, self.rights, self.trust = truths, rights, Trust("m", keys_of(rights), TARGETS)
+        """`rights` says, by key id, whether the key may deploy native code."""
+        self.truths, self.rights, self.revoked = truths, rights, frozenset()
+        self.signatures, self.hold = 1, None
         self.state, self.on_disk = ModelState(), ModelState()
         self.files, self.disk_is_full = set(), False
         self.serving = self.step = self.to_ask = None
         self.unclean_restarts, self.served_for_all = 0, set()
         self.handle(ev.Booted())
 
-    def change_trust(self, rights):
-        self.rights, self.trust = rights, Trust("m", keys_of(rights), TARGETS)
+    @property
+    def trust(self):
+        keys = {
+            name: TrustedKey(None, native_code=native, signatures=self.signatures)
+            for name, native in self.rights.items()
+        }
+        return Trust("m", keys, TARGETS, self.revoked, self.hold)
+
+    def change_trust(self, **changes):
+        """A revocation outranks the rights that are given later."""
+        vars(self).update(changes)
+        self.rights = {name: may for name, may in self.rights.items() if name not in self.revoked}
         self.handle(ev.TrustChanged(self.trust))
+
+    def receive(self, claim):
+        """As the daemon does, it leaves out the signatures that it cannot verify."""
+        signers = [name for name in claim.signers if name in self.rights]
+        if len(signers) >= self.signatures:
+            self.handle(ev.ClaimArrived(claim_of(claim.deployment, signers)))
+
+    def may_run(self, signers, native_code):
+        rights = [self.rights[name] for name in signers if name in self.rights]
+        return len(rights) >= self.signatures and (any(rights) or not native_code)
 
     def wanted(self):
         winner = self.trust.winner(self.state)
         return winner and winner.deployment
 
     def is_trusted(self, installed):
-        rights, truth = self.rights, self.truths[installed.release]
-        return installed.key_id in rights and (rights[installed.key_id] or not truth.native_code)
+        return self.may_run(installed.signers, self.truths[installed.release].native_code)
 
     def on_probation(self):
         return self.state.serving is not None and self.state.serving.trial is not None
@@ -84,6 +101,8 @@ class Device:
             assert self.serving == (state.serving and state.serving.release)
             assert (self.step is None) == (state.candidate is None)
         assert len(state.installed) <= 3
+        if state.serving and self.revoked.issuperset(state.serving.signers):
+            assert "key_revoked" in [p.code for p in release_problems(state, self.trust)]
         if state.serving and state.serving.target == "all":
             self.served_for_all.add(state.serving.sequence)
         return None
@@ -100,8 +119,13 @@ class Device:
                 assert self.is_trusted(installed), "it was run without a trusted key"
                 self.to_ask = installed
             case ev.RunStep():
-                assert effect.key_id in self.rights
-                assert effect.native_code == self.rights[effect.key_id]
+                signers = self.trust.winner(self.state).signers
+                assert effect.key_id in self.rights and self.may_run(signers, False)
+                assert effect.native_code == self.may_run(signers, True)
+                is_new = effect.wanted.release not in [i.release for i in self.state.installed]
+                serving = self.state.serving
+                is_sound = serving and self.is_trusted(serving) and not self.state.damaged
+                assert not (self.hold and is_new and is_sound), "it updates while it holds updates"
                 self.step = effect
             case ev.StopUpdate():
                 self.step = None
@@ -113,6 +137,7 @@ class Device:
         needed = {installed.release for installed in self.state.installed}
         if self.state.candidate:
             needed.add(self.state.candidate.attempt.release)
+        assert not self.state.waiting, "a download that waits was deleted"
         assert needed <= keep, "a needed file was deleted"
         self.files &= keep
 

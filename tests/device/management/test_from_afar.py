@@ -46,6 +46,8 @@ def test_keys_broker_and_streams_change_and_a_board_that_slept_catches_up(
     workers = [board.workers() for board in awake]
     rotate = ["trust", *here, "--add", new.pub, "--revoke", old.pub, "--resign-with", new.path]
     assert "2 of the admins" in command(*rotate, "--yes", by=[a], expect=1).stderr
+    assert f"would drop admin {c.id}" in command(*rotate, by=[a, b], expect=1).stderr
+    rotate += [word for key in (a, b, c) for word in ("--admin", key.pub)]
     assert "m on all" in command(*rotate, by=[a, b], expect=1).stderr
     assert "3 done, 1 offline" in command(*rotate, "--yes", by=[a, b]).stdout
     for board in awake:

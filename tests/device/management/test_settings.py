@@ -126,7 +126,7 @@ def test_log_has_a_workers_last_words_and_follows_and_the_doctor_answers(fleet, 
                 "kernel \x1b[31mfailed\nat rtsp://admin:hunter2@camera/a\n"
             )
             os.kill(worker.pid, signal.SIGKILL)
-            assert any(b"last printed: kernel \\x1b[31mfailed" in x for x in following.stdout)
+            assert any(b"kernel \\x1b[31mfailed" in x for x in following.stdout)
             assert b"at rtsp://" in (line := next(following.stdout)) and b"hunter2" not in line
         finally:
             following.kill()

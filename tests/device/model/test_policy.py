@@ -1,5 +1,6 @@
 """Seeded histories of a fleet, played to `decide`. The assertions are in `rigs.histories` too."""
 
+import dataclasses
 import itertools
 import sys
 
@@ -20,6 +21,7 @@ from modeldrop.device.model import desired, policy
 from modeldrop.device.model import events as ev
 from modeldrop.device.model.state import ModelState
 from modeldrop.protocol.deployment import Deployment, Gates, Shadow, winner
+from modeldrop.protocol.signed import Signed
 from rigs.histories import (
     FAILS_GATE,
     FAILS_JOBS,
@@ -41,9 +43,10 @@ RELEASES = [
 TRUTHS = {truth.digest: truth for truth in RELEASES}
 HISTORIES = 2_000
 RIGHTS = {"a": True, "b": True}
+SIGNERS = ("a", "a", "b", "b", "ab")
 one_of = st.sampled_from
 # Hypothesis spends its time by the draw, so each rule draws all of its choices at once.
-PUSHES = list(itertools.product(RELEASES, ("all", *TARGETS), "ab", (60, 60, 0), (0, 0, 1, 2, 3)))
+PUSHES = list(itertools.product(RELEASES, ("all", *TARGETS), SIGNERS, (60, 60, 0), (0, 0, 1, 2, 3)))
 
 
 class Fleet(RuleBasedStateMachine):
@@ -63,8 +66,7 @@ class Fleet(RuleBasedStateMachine):
         self.deliver(self.published[-1])
 
     def deliver(self, claim):
-        if claim.key_id in self.device.rights:
-            self.device.handle(ev.ClaimArrived(claim))
+        self.device.receive(claim)
 
     @initialize(start=one_of([None, RELEASES[0], RELEASES[0]]))
     def begin(self, start):
@@ -123,9 +125,30 @@ class Fleet(RuleBasedStateMachine):
     def change_trust(self, choice):
         key, native_code = choice
         rights = self.device.rights | {key: native_code}
-        self.device.change_trust({name: may for name, may in rights.items() if may is not None})
+        self.device.change_trust(rights={n: may for n, may in rights.items() if may is not None})
         if self.device.serving:
             self.device.run_job()
+
+    @rule(what=one_of(["revoke", "rotate", "rotate", "signatures", "hold", "hold"]))
+    def manage(self, what):
+        """To rotate is to sign with c what a has signed, and then to revoke a."""
+        device = self.device
+        if what == "hold":
+            device.change_trust(hold=None if device.hold else "held")
+        elif what == "signatures":
+            device.change_trust(signatures=3 - device.signatures)
+        elif what == "revoke":
+            device.change_trust(revoked=device.revoked | {"b"})
+        elif "a" in device.rights:
+            device.change_trust(rights=device.rights | {"c": device.rights["a"]})
+            for number, claim in enumerate(self.published):
+                if "a" in claim.signers:
+                    self.published[number] = claim_of(claim.deployment, [*claim.signers, "c"])
+                    self.deliver(self.published[number])
+            before, serving = device.wanted(), device.serving
+            device.change_trust(revoked=device.revoked | {"a"})
+            if device.signatures == 1:
+                assert (device.wanted(), device.serving) == (before, serving), "it was stranded"
 
     @precondition(lambda self: self.published)
     @rule(number=st.integers(0, 30))
@@ -193,11 +216,11 @@ class Fleet(RuleBasedStateMachine):
         if sys.exception():
             return
         device, other = self.device, Device(TRUTHS, self.device.rights)
+        device.change_trust(hold=None, signatures=1)
         for claim in self.published:
             self.deliver(claim)
         for claim in reversed(self.published):
-            if claim.key_id in other.rights:
-                other.handle(ev.ClaimArrived(claim))
+            other.receive(claim)
         assert device.wanted() == other.wanted()
         device.disk_is_full = False
         device.finish_update()
@@ -245,6 +268,10 @@ def compare_sequences_only(state, claim):
     return claim.deployment.gates.interface_since <= state.serving.sequence
 
 
+def first_signer_only(claim):
+    return [dataclasses.replace(claim, cosigners=())]
+
+
 @pytest.mark.parametrize(
     ("place", "name", "fault", "complaint"),
     [
@@ -252,8 +279,9 @@ def compare_sequences_only(state, claim):
         (policy.TABLE["probation"], ev.ProbationTick, forget_restarts, "takes no blame"),
         (desired.Trust, "fallback", ignore_trust, "without a trusted key"),
         (desired, "must_keep_interface", compare_sequences_only, "it is stuck"),
+        (Signed, "for_each_signer", first_signer_only, "it was stranded"),
     ],
-    ids=["only the last is asked", "restarts forgotten", "revoked fallback", "stuck after a pin"],
+    ids=["last asked", "restarts forgotten", "revoked fallback", "stuck after a pin", "stranded"],
 )
 def test_histories_find_a_fault_that_is_put_in(monkeypatch, place, name, fault, complaint):
     (monkeypatch.setitem if isinstance(place, dict) else monkeypatch.setattr)(place, name, fault)
