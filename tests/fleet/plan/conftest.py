@@ -1,10 +1,14 @@
 import json
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import tomlkit
 
+from modeldrop.fleet.release import build
 from rigs import admins
+
+_SAMPLES = {}
 
 
 class Ran(NamedTuple):
@@ -21,7 +25,21 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def command(fleet, monkeypatch):
+def samples_made_once(monkeypatch):
+    """These tests build a few models many times, and starting a worker is most of the cost."""
+    make_samples = build.make_samples
+
+    async def remembered(load, given):
+        key = Path(load["files"]["model"]).read_bytes(), repr((load["recipe"], given))
+        if key not in _SAMPLES:
+            _SAMPLES[key] = await make_samples(load, given)
+        return _SAMPLES[key]
+
+    monkeypatch.setattr(build, "make_samples", remembered)
+
+
+@pytest.fixture
+def command(fleet, monkeypatch, samples_made_once):
     """command("plan", path) runs the command line in this process."""
     monkeypatch.setenv("MODELDROP_BROKER", fleet.broker.url)
     monkeypatch.setenv("MODELDROP_KEY", str(fleet.key))
