@@ -106,7 +106,7 @@ def test_page_follows_rollouts_to_every_end(fleet, simulate, affine, dashboard, 
     command = ("rollout", affine(3), "--all", "--name", "m", "--version", "v2", "--waves", 2)
     running = background(*command, "--probation", 0, "--min-devices", 5)
     page.shows("#rollouts", "4 done")
-    assert "Running, in wave 2 of 2" in page.text("#rollouts")
+    page.shows("#rollouts", "Running, in wave 2 of 2")
     running.send_signal(signal.SIGINT)
     page.shows("#rollouts", "Interrupted in wave 2 of 2")
     assert "queued" not in page.text("#rollouts")
@@ -119,7 +119,8 @@ def test_page_follows_rollouts_to_every_end(fleet, simulate, affine, dashboard, 
     where = {"key": fleet.key, "to": "all", "name": "m"}
     fleet.client.rollout(affine(4), version="v3", waves="2", probation=0, **where)
     page.shows("#rollouts", "Finished, in 2 waves")
-    assert "m v3 to all" in page.text("#rollouts") and "4 done" in page.text("#rollouts")
+    page.shows("#rollouts", "4 done")
+    assert "m v3 to all" in page.text("#rollouts")
 
     loaded = page.run("return performance.getEntriesByType('resource').map(r => r.name)")
     assert loaded and all(url.startswith(dashboard.url) for url in loaded)
