@@ -1,3 +1,3 @@
 """In a module of its own, so that reading it imports nothing of the public API."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
