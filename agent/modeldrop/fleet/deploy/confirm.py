@@ -316,7 +316,7 @@ class Confirmation:
             "stays published for any that does; if the name is wrong, `withdraw` it"
         )
         if held := next((d for d in devices if d.code == Code.UPDATE_HELD), None):
-            why += f"; {held.device} holds it: {held.detail}"
+            why += f"; {held.device}: {held.detail}"
         raise DeploymentError(
             Code.TIMEOUT,
             f"after {waiting.timeout_s:g} s, {why}",
