@@ -9,6 +9,7 @@ import pytest
 
 from modeldrop import Client, Rejected
 from modeldrop.config.keys import generate_key
+from modeldrop.fleet.rollout import steps
 from rigs import models
 from rigs.load import Load, tensor_job
 from rigs.operating import deployments, retained, states, touched, until_served, versions
@@ -239,15 +240,17 @@ def test_interrupted_rollout_goes_on_from_another_machine(
     assert list(deployments(fleet)) == ["all"]
 
 
-def test_interrupted_halt_is_finished_and_not_resumed(fleet, simulate, affine, roll, failure):
+def test_interrupted_halt_is_finished_and_not_resumed(
+    fleet, simulate, affine, roll, failure, monkeypatch
+):
     simulate("a", "b", "c")
     fleet.push(affine(2), version="v1")
     options = {"version": "v2", "waves": "2", "min_jobs": 1}
-    one, _ = first_wave(failure(roll, affine(3), **options, timeout=0).outcome)
-    topic = f"devices/{one}/desired/m"
-    forward = retained(fleet, topic)[topic]
-    fleet.client.rollback("m", key=fleet.key, to="all")
-    fleet.wire.publish(f"modeldrop/{topic}", forward, retain=True)
+    assert len(first_wave(failure(roll, affine(3), **options, timeout=0).outcome)) == 2
+    with monkeypatch.context() as patch:  # the halt gets no further than its first device
+        publish = steps.publish_steps
+        patch.setattr(steps, "publish_steps", lambda ctx, back: publish(ctx, list(back)[:1]))
+        fleet.client.rollback("m", key=fleet.key, to="all", wait=None)
 
     error = failure(roll, affine(3), **options)
     assert error.outcome.state == "halted" and "an operator rolled it back" in error.message
