@@ -5,7 +5,16 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from modeldrop.protocol import deployment, jobs, model_list, release, signing, status
+from modeldrop.protocol import (
+    deployment,
+    jobs,
+    management,
+    model_list,
+    release,
+    signing,
+    status,
+    trust,
+)
 from modeldrop.protocol.phases import TRANSITIONS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -22,6 +31,10 @@ MESSAGES = {
     "model-list": model_list.ModelList,
     "lease": deployment.Lease,
     "release": release.Release,
+    "trust": trust.FleetKeys,
+    "settings": management.Settings,
+    "admin-request": management.AdminRequest,
+    "admin-response": management.AdminResponse,
 }
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 

@@ -10,6 +10,7 @@ from paho.mqtt.client import topic_matches_sub
 
 from modeldrop.protocol.model_list import ModelList
 from rigs import models
+from rigs.admins import command, keys_in, managed_by
 from rigs.corpus import ROOT
 from rigs.waiting import until
 
@@ -28,13 +29,20 @@ def test_every_message_fits_its_schema(fleet, tmp_path):
         "+/devices/+/events": "event",
         "+/all/desired/+": "envelope",
         "+/pending/+/+": "envelope",
+        "+/trust/+": "envelope",
+        "+/all/settings": "envelope",
+        "+/devices/+/requests/+": "envelope",
+        "+/devices/+/responses/+": "admin-response",
         "+/devices/+/infer/m/#": "request",
         "+/devices/+/results/m/#": "result",
     }
     heard, fitted = [], set()
     fleet.wire.client.message_callback_add("#", lambda _c, _u, message: heard.append(message))
     fleet.wire.subscribe("#")
-    pi = fleet.daemon("pi", "tuning_s = 10")
+    (admin,) = keys_in(tmp_path, "admin")
+    pi = fleet.daemon("pi", f"tuning_s = 10\n{managed_by(admin)}")
+    for words in ("trust --threshold 1", "configure --all --set swap=auto", "logs --device pi"):
+        command(*words.split(), "--broker", fleet.broker.url, by=[admin])
     (tmp_path / "labels").write_text("cat\ndog\n")
     fleet.push(models.dense(tmp_path / "m", np.eye(2)), labels=tmp_path / "labels")
     for data in ([1, 2], [[1, 2], [3, 4]], [1, 2, 3]):
@@ -53,10 +61,14 @@ def test_every_message_fits_its_schema(fleet, tmp_path):
     for message in heard:
         kind = next((k for f, k in kinds.items() if topic_matches_sub(f, message.topic)), None)
         if kind == "envelope" and message.payload:
-            inner = base64.b64decode(check(kind, message.payload)["payload"])
-            check("lease" if "/pending/" in message.topic else "deployment", inner)
+            envelope = check(kind, message.payload)
+            inner = envelope["payloadType"].removesuffix("+json").rpartition(".")[2]
+            check(inner.replace("request", "admin-request"), base64.b64decode(envelope["payload"]))
         elif kind and message.payload:
-            check("error" if b'"error":' in message.payload else kind, message.payload)
+            check(
+                "error" if kind == "result" and b'"error":' in message.payload else kind,
+                message.payload,
+            )
         elif message.topic.endswith(pi.model("m")["serving"]["release"]) and message.payload:
             check("release", message.payload)
     check("model-list", ModelList(models=("m",)).encode())  # Mosquitto is never sent one

@@ -217,7 +217,9 @@ class Stream(Section):
         if self.topic and self.fps:
             raise ValueError("fps goes with a source: a topic's sender sets its own rate")
         if self.password_file and not (self.source and _address(self.source).lacks_a_password):
-            raise ValueError("password_file goes with a source whose URL has a user and no password")
+            raise ValueError(
+                "password_file goes with a source whose URL has a user and no password"
+            )
         return self
 
 

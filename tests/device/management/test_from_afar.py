@@ -82,7 +82,7 @@ def test_keys_broker_and_streams_change_and_a_board_that_slept_catches_up(
 
     # A camera is added, with its password in a file on the board.
     picture = Image.new("RGB", (64, 48), "red")
-    camera = RtspServer(door=clip(tmp_path / "door.mkv", [picture], 120))
+    camera = RtspServer(door=clip(tmp_path / "door.mp4", [picture], 60))
     request.addfinalizer(camera.kill)
     seeing = models.fixed(tmp_path / "eye.tflite", [1, 8, 8, 3], {"scores": [[0.25, 0.75]]})
     recipe = tmp_path / "eye.toml"
