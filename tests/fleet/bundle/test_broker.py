@@ -20,12 +20,14 @@ from rigs.bundles import (
     run,
     save_release,
 )
+from rigs.limits import Limited
 from rigs.nginx import Nginx
 from rigs.operating import retained
 from rigs.releases import with_payload
 from rigs.waiting import until
 
 WEIGHTS = hashlib.shake_128(b"weights").digest(300_000)
+LIMITS = "max_publishes_per_s = 90\nmax_packet_bytes = 131072\n"
 DESIRED = "modeldrop/all/desired/m"
 
 
@@ -196,6 +198,29 @@ def test_a_broker_that_refuses_blobs_gets_no_deployment(path, rules, limit, word
             run("export", "-o", path, "--broker", broker.url)
     finally:
         broker.stop()
+
+
+def test_both_commands_keep_to_a_broker_that_limits_rates_and_lists_nothing(path):
+    key, (digest, blobs), config = Key(), release_of(WEIGHTS), path.with_name("limits.toml")
+    documents = [fleet_keys(1, key), Settings(target="all", sequence=1), deployment(release=digest)]
+    envelopes = {sign(document, key) for document in documents}
+    save_bundle(path, envelopes, blobs.values())
+    broker = Limited(path.with_name("limited"))
+    try:
+        options = ["--broker", broker.url, "--config", config]
+        config.write_text(LIMITS)
+        run("import", path, "--no-wait", *options)
+        assert set(actions(imported(broker.url, path, "--no-wait", *options)).values()) == {
+            "unchanged"
+        }
+        with pytest.raises(ModeldropError, match="name the fleet's `devices`"):
+            run("export", "-o", path, *options)
+        config.write_text(f'devices = ["pi"]\n{LIMITS}')
+        path.unlink()
+        run("export", "-o", path, *options)
+    finally:
+        broker.stop()
+    assert contents(path) == (envelopes, set(blobs)) and not broker.breaches
 
 
 def test_a_release_on_a_mirror_is_carried_to_it_and_saved_from_it(fleet, path, key, put):
