@@ -210,9 +210,7 @@ def test_both_commands_keep_to_a_broker_that_limits_rates_and_lists_nothing(path
         options = ["--broker", broker.url, "--config", config]
         config.write_text(LIMITS)
         run("import", path, "--no-wait", *options)
-        assert set(actions(imported(broker.url, path, "--no-wait", *options)).values()) == {
-            "unchanged"
-        }
+        assert "3 unchanged; 0 bytes" in run("import", path, "--no-wait", *options).stdout
         with pytest.raises(ModeldropError, match="name the fleet's `devices`"):
             run("export", "-o", path, *options)
         config.write_text(f'devices = ["pi"]\n{LIMITS}')

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from modeldrop.cli import app
 from modeldrop.fleet.bundle.file import open_bundle
 from modeldrop.protocol.errors import Rejected
+from rigs.admins import command, managed, managed_by
 from rigs.bundles import Key, actions, imported, run
 from rigs.load import Load
 from rigs.operating import retained
@@ -73,7 +73,7 @@ def test_a_release_is_built_with_no_key_signed_by_two_and_published_by_a_third(
     entries = ", ".join(f'{{ key = "{key.pub}", signatures = 2 }}' for key in (ann, bob))
     pi, url = fleet.daemon("pi", f"trust = [{entries}]"), fleet.broker.url
     push = ["push", affine(2), "--name", "m", "--version", "2", "--all", "--probation", 0]
-    assert app.run(list(map(str, [*push, "--out", path, "--broker", url]))) == 0
+    command(*push, "--out", path, "--broker", url)
     with open_bundle(path) as bundle:
         assert [entry.key_ids for entry in bundle.entries] == [()]
     with pytest.raises(Rejected, match="nobody has signed it"):
@@ -88,3 +88,35 @@ def test_a_release_is_built_with_no_key_signed_by_two_and_published_by_a_third(
     assert "m on all  version 2  published  1 done" in run("import", path, "--broker", url).stdout
     assert pi.ask("m")["outputs"][0]["data"] == [2, 4, 6, 8]
     assert len(json.loads(documents(fleet)["all/desired/m"])["signatures"]) == 2
+
+
+def test_keys_and_settings_are_signed_offline_and_come_back_from_a_device(fleet, affine, tmp_path):
+    ann, bob, new = (Key(tmp_path / name) for name in ("ann", "bob", "new"))
+    pi, path = fleet.daemon("pi", managed_by(ann, bob, threshold=2)), tmp_path / "change.tar"
+    here, admins = ["--broker", fleet.broker.url], ["--admin", ann.pub, "--admin", bob.pub]
+    (config := tmp_path / "operator.toml").write_text(managed_by(ann, bob, threshold=2))
+    for change in (
+        ["trust", "--add", new.pub],
+        ["configure", "--all", "--set", "hold_updates=false"],
+    ):
+        command(*change, "--out", path, "--config", config, *here)
+        run("sign", path, "--key", ann.path, "--yes")
+        with pytest.raises(Rejected, match="needs the signatures of 2"):
+            run("import", path, *here)
+        run("sign", path, "--key", bob.path, "--yes")
+        assert "published  1 done" in run("import", path, *here).stdout
+    assert managed(pi)["trust"] == 1 and managed(pi)["settings"]
+    fleet.push(affine(2), key=new.path)
+
+    def all_documents():
+        return documents(fleet) | retained(fleet, "trust/+") | retained(fleet, "all/settings")
+
+    before = all_documents()
+    lose_the_brokers_data(fleet, pi)
+    pi.until(lambda: len(managed(pi)["held"]) == 2 and pi.model("m")["held"])
+    with pytest.raises(Rejected, match="with --admin"):
+        run("export", "-o", path, *here)
+    done = run("export", "-o", path, "--allow-missing", *admins, *here)
+    assert "MISSING:\n  the files of m" in done.stderr
+    run("import", path, "--allow-missing", *here)
+    assert len(before) == 3 and all_documents() == before

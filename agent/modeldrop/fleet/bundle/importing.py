@@ -26,6 +26,7 @@ from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected, Unavailable
 from modeldrop.protocol.management import Settings
 from modeldrop.protocol.topics import Address
+from modeldrop.protocol.trust import FleetKeys, address_of
 from modeldrop.transport.mqtt.codec import Message
 
 _AT_ONCE = 32
@@ -197,6 +198,11 @@ class _Import:
                 f"only devices will verify {unverified} document(s). To verify them here, name "
                 "the public keys with --trust and --admin"
             )
+        known = self._holdings.broker.keys() | {change.entry.address for change in new}
+        for keys in (change.entry.document for change in new):
+            earlier = keys.version - 1 if isinstance(keys, FleetKeys) else 0
+            if earlier and (before := address_of(earlier)) not in known:
+                self._note(f"{before} is missing, so a device that lacks it takes no later one")
         mirrors = {d.mirror for d in _deployments(change.entry for change in new) if d.releases()}
         for url in sorted(filter(None, mirrors)):
             folder = self._options.mirror_dir
@@ -304,7 +310,11 @@ class _Import:
                 await publish.for_each(due, send, _AT_ONCE)
                 ends = ends or time.monotonic() + _READ_BACK_S
                 await connection.round_trip()
-                await self._view.changed(0.1)
+                # No subscription of the view may cover a topic, where wildcards are not allowed.
+                shown = dict(retained(self._view))
+                await connection.read_exact(
+                    t for t in differing if shown.get(t) != wanted[t].envelope
+                )
 
     def _note(self, text: str) -> None:
         self._notify(Notice("note", text))

@@ -78,7 +78,7 @@ class Verifier:
         if before := self._versions.get(document.version - 1):
             _check_admins(before.admin_keys(), entry)
             return True
-        # Boards start their chain at any version that the admins of their config signed.
+        # A board's chain starts at the first version that the admins of its config signed.
         return self._signed_by_any(entry, [self._anchor] if self._anchor else [])
 
     def _verifies_settings(self, entry: Entry) -> bool:
