@@ -18,7 +18,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from modeldrop.protocol.errors import Code, Rejected
 
 _LENGTH = struct.Struct(">H")
-RECORD_OVERHEAD_BYTES = _LENGTH.size + 16
+_TAG_BYTES = 16
+RECORD_OVERHEAD_BYTES = _LENGTH.size + _TAG_BYTES
 _LABEL_BLOCK_BYTES = 32
 
 
@@ -55,9 +56,8 @@ class Cipher:
         ciphertext = self._siv.encrypt(piece, [b"piece"])
         return _LENGTH.pack(len(ciphertext)) + ciphertext
 
-    def decrypt_file(self, file: BinaryIO) -> Iterator[bytes]:
-        while length := file.read(_LENGTH.size):
-            yield self._decrypt(file.read(int.from_bytes(length)), b"piece")
+    def decrypt_piece(self, ciphertext: bytes) -> bytes:
+        return self._decrypt(ciphertext, b"piece")
 
     def encrypt_label(self, label: str) -> str:
         """For one that stands in the release's own JSON. Padding hides its length."""
@@ -76,6 +76,14 @@ class Cipher:
                 "the model key does not decrypt the release: it was encrypted for a model of "
                 "another name, or is damaged",
             ) from None
+
+
+def read_records(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Each piece's offset in the plain file, and its ciphertext."""
+    offset = 0
+    while length := file.read(_LENGTH.size):
+        yield offset, (ciphertext := file.read(int.from_bytes(length)))
+        offset += len(ciphertext) - _TAG_BYTES
 
 
 def with_labels_changed(recipe: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

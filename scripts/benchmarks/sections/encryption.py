@@ -10,7 +10,7 @@ from benchmarks.rig import MODELDROP, Rig
 from benchmarks.specimens import LARGEST, Specimen
 from benchmarks.timing import interleave
 
-_MODEL_MIB = (4, 64)
+_MODEL_MIB = (4, 200)
 _SLICE_S, _SLICES_PER_ROUND = 0.04, 8
 _NOISE = 1.05
 """Once loaded, both run the same code on the same bytes, so only noise can part them."""

@@ -1,5 +1,6 @@
 """A release whose files are in the store, ready to be run."""
 
+import asyncio
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -88,7 +89,10 @@ class StoredRelease:
             forks=self.host.forks,
         )
         try:
-            await self.fill(pool)
+            if self.release.encryption and not self.release.needs_native_code([plan.variant]):
+                await self._fill_while_verifying(pool)
+            else:
+                await self.fill(pool)
         except BaseException:
             await pool.stop()
             raise
@@ -99,6 +103,18 @@ class StoredRelease:
         if len(pool.workers) < pool.plan.workers:
             await self.verify([pool.plan.variant])
             await pool.fill()
+
+    async def _fill_while_verifying(self, pool: Pool) -> None:
+        """For a new pool, which gets no job until both are done. It makes up for the decryption.
+
+        AES-SIV keeps altered bytes from the runtime, and the digests vouch for the pieces' order.
+        Code runs as it loads, and any board could have encrypted it, so it waits for the digests.
+        """
+        both = self.verify([pool.plan.variant]), pool.fill()
+        # Damage is raised first, since it would be the cause of a failed load.
+        for outcome in await asyncio.gather(*both, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
 
     def checks(self) -> list[tuple[str, ipc.Check]]:
         """Each sample's name, and the request that checks it."""
