@@ -2,8 +2,8 @@
 
 import asyncio
 import hmac
-import io
 import json
+import os
 import platform
 import re
 import tempfile
@@ -22,6 +22,7 @@ from modeldrop.fleet.release.encrypting import EncryptedChunkSet
 from modeldrop.protocol.encryption import Cipher, ModelKey, with_labels_changed
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.release import MAX_BLOB_BYTES, Encryption, Release, Variant
+from modeldrop.worker.decryption import Decryptor
 from modeldrop.worker.ipc import Check, Kind
 from rigs import exports
 from rigs.worker import RunningWorker, load_of
@@ -60,13 +61,16 @@ def test_file_is_what_the_manual_says(tmp_path):
     assert encrypted(tmp_path, piece)[0].read_bytes() == expected
 
 
-@pytest.mark.parametrize("size", [0, 1, MAX_BLOB_BYTES - 18, MAX_BLOB_BYTES - 17, 200_000])
-def test_file_of_any_size_comes_back_from_blobs_within_the_limit(tmp_path, size):
+@pytest.mark.parametrize("size", [0, 1, MAX_BLOB_BYTES - 18, MAX_BLOB_BYTES - 17, 3_000_000])
+def test_file_of_any_size_comes_back_from_blobs_within_the_limit(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("modeldrop.system.disable_core_dumps", lambda: None)
     for data in (bytes(size), np.random.default_rng(0).bytes(size)):
         path, blobs = encrypted(tmp_path, data)
         assert all(len(blob) <= MAX_BLOB_BYTES for blob in blobs.values())
-        pieces = Cipher(KEY.cipher_key("m")).decrypt_file(io.BytesIO(path.read_bytes()))
-        assert b"".join(pieces) == data
+        decryptor = Decryptor(KEY.cipher_key("m"))
+        in_memory = decryptor.plain_load(load_of(path))["files"]["model"]
+        assert Path(in_memory).read_bytes() == decryptor.read(str(path)) == data
+        os.close(int(Path(in_memory).name))
 
 
 def test_insertion_changes_few_blobs_and_another_key_or_model_shares_none(tmp_path):
@@ -136,6 +140,22 @@ def test_failed_sample_names_no_label_and_another_models_key_loads_nothing(tmp_p
     assert failure.value.message == "the answer is not the sample's label"
     with pytest.raises(Rejected, match="does not decrypt the release"):
         RunningWorker(load | {"cipher_key": KEY.cipher_key("n")})
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("return {}['porous']", "code.py, line 1: KeyError"),
+        ("return ['porous']", "interpret in code.py must return a list of predictions"),
+    ],
+)
+def test_errors_of_encrypted_code_quote_none_of_its_values(tmp_path, body, said):
+    code = encrypted(tmp_path, f"def interpret(outputs, job): {body}".encode())[0]
+    load = encrypted_load(tmp_path, FORMATS / "model.tflite", recipe={"code": {"file": "code.py"}})
+    sample = str(encrypted(tmp_path, b"[1, 5]")[0])
+    with RunningWorker(load | {"code": str(code)}) as worker, pytest.raises(Rejected) as failure:
+        worker.call(Kind.CHECK, Check(sample=sample, label=None, reference=None, tolerance={}))
+    assert said in failure.value.message and "porous" not in failure.value.message
 
 
 def test_model_key_file_is_private_checked_and_never_quoted(tmp_path):

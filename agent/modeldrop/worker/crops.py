@@ -27,9 +27,9 @@ class BoxChooser:
         known = {label.casefold() for label in labels or () if label}
         for label in () if by_code else then.labels or ():
             if label.casefold() not in known and not label.isdecimal():
+                what = "a label" if "cipher_key" in load else shown(label)
                 raise Rejected(
-                    Code.BAD_RECIPE,
-                    f"then.labels has {shown(label)}, which is not among the labels",
+                    Code.BAD_RECIPE, f"then.labels has {what}, which is not among the labels"
                 )
         self._model, self._max_crops = then.model or "", then.max_crops
         self._wanted = then.labels and {label.casefold() for label in then.labels}

@@ -52,7 +52,7 @@ class RequestHandler:
         self._threads = 0
         runner = Runner(_loader(source, recipe, load["threads"]), limits)
         signatures = _by_name(runner.description.signatures, recipe.signature)
-        code = _user_code(recipe, load.get("code"), self._read)
+        code = _user_code(recipe, load, self._read)
         stateful = runner.description.stateful
         if code:
             # No job may get past the code by naming another signature.
@@ -236,14 +236,14 @@ def _found(predictions: list[dict[str, Any]]) -> list[tuple[str, float | None]]:
     return found
 
 
-def _user_code(recipe: Recipe, path: str | None, read: Callable[[str], bytes]) -> "UserCode | None":
+def _user_code(recipe: Recipe, load: ipc.Load, read: Callable[[str], bytes]) -> "UserCode | None":
     if recipe.code is None:
         return None
-    if path is None:
+    if (path := load.get("code")) is None:
         raise Rejected(Code.BAD_RECIPE, "the recipe has [code], and the release has no such file")
     from modeldrop.worker.user_code import UserCode
 
-    return UserCode(read(path), recipe.code.file or "")
+    return UserCode(read(path), recipe.code.file or "", secret="cipher_key" in load)
 
 
 def _expired(waited_s: float) -> Unavailable:

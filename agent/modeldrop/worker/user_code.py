@@ -89,9 +89,12 @@ class Job:
 class UserCode:
     job = Job
 
-    def __init__(self, source: bytes, name: str) -> None:
-        """Runs the file. Raises Rejected(LOAD_FAILED) if it fails or imports what is not here."""
-        self._name = printable(name)
+    def __init__(self, source: bytes, name: str, secret: bool = False) -> None:
+        """Runs the file. Raises Rejected(LOAD_FAILED) if it fails or imports what is not here.
+
+        Errors are logged, stored and published. If it is `secret`, they quote none of its values.
+        """
+        self._name, self._secret = printable(name), secret
         module = sys.modules[_MODULE] = ModuleType(_MODULE)
         try:
             tree = ast.parse(source, self._name)
@@ -124,7 +127,7 @@ class UserCode:
         try:
             return {name: _fitted(made[name], spec) for name, spec in specs.items()}
         except (Rejected, ValueError, TypeError) as error:
-            raise self._fault("prepare", f"return what the model takes: {error}") from None
+            raise self._fault("prepare", "return what the model takes", error) from None
 
     def interpret(self, outputs: Tensors, job: Job, signature: Signature) -> dict[str, Any]:
         real = {s.name: tensors.dequantize(outputs[s.name], s).copy() for s in signature.outputs}
@@ -138,8 +141,8 @@ class UserCode:
                 raise ValueError(f"it gave {tensors.shown(found)}")
             predictions = [_prediction(each, job.labels) for each in found]
         except (TypeError, ValueError) as error:
-            rule = f"return a list of predictions, or a dict, that JSON can hold: {error}"
-            raise self._fault("interpret", rule) from None
+            rule = "return a list of predictions, or a dict, that JSON can hold"
+            raise self._fault("interpret", rule, error) from None
         return {"predictions": predictions} | ({"details": details} if details else {})
 
     def _call(self, function: Callable[..., Any] | None, *arguments: Any) -> Any:
@@ -157,11 +160,17 @@ class UserCode:
         lines = [line for frame, line in frames if frame.f_code.co_filename == self._name]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         cause = error.msg if isinstance(error, SyntaxError) else str(error)
-        last = f"{type(error).__name__}: {cause:.500}".removesuffix(": ")
+        last = type(error).__name__ + self._quoted(cause[:500])
         return f"{self._name}{f', line {line}' if line else ''}: {last}"
 
-    def _fault(self, function: str, rule: str) -> Rejected:
-        return Rejected(Code.INFERENCE_FAILED, printable(f"{function} in {self._name} must {rule}"))
+    def _fault(self, function: str, rule: str, cause: Exception | str = "") -> Rejected:
+        message = f"{function} in {self._name} must {rule}{self._quoted(str(cause))}"
+        return Rejected(Code.INFERENCE_FAILED, printable(message))
+
+    def _quoted(self, cause: str) -> str:
+        if not cause:
+            return ""
+        return " (the rest is withheld, as the code is encrypted)" if self._secret else f": {cause}"
 
 
 def _imports(node: ast.AST) -> Iterator[str]:
