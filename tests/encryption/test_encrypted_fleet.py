@@ -1,6 +1,7 @@
 """Encrypted releases, on a real broker and real daemons."""
 
 import base64
+import io
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from modeldrop import Rejected
 from modeldrop.config.model_keys import generate_model_key
+from modeldrop.protocol.encryption import read_records
 from rigs import models, released
 from rigs.broker import Mosquitto
 from rigs.fleet import Fleet
@@ -161,6 +163,52 @@ def test_encrypted_model_is_updated_promoted_rolled_back_and_pruned(fleet, tmp_p
     pi.until(lambda: pi.ask("m")["model_version"] == "2b")
     fleet.push(version(4), allow_unencrypted=True, to="devices/pi")
     assert scale_on(pi) == 4
+
+
+def test_stored_pieces_in_another_order_never_answer_and_are_repaired(fleet, tmp_path):
+    """AES-SIV accepts each piece, and the model loads, so only the file's digest can tell."""
+    generate_model_key(key := tmp_path / "model.secret")
+    pi = fleet.daemon("pi", "", "--secret", key)
+    fleet.push(models.dense(tmp_path / "m.tflite", WEIGHTS), encrypt=key)
+    job = json.dumps(JOB[0].tolist()).encode()
+    expected = pi.ask("m", job)["outputs"]
+    pi.stop()
+    path = max(pi.state_dir.glob("models/m/files/*"), key=lambda path: path.stat().st_size)
+    whole = path.read_bytes()
+    records = [len(each).to_bytes(2) + each for _, each in read_records(io.BytesIO(whole))]
+    records[3], records[4] = records[4], records[3]
+    path.write_bytes(b"".join(records))
+    pi.start(ready=False)
+    assert pi.until(lambda: pi.ask("m", job).get("outputs")) == expected
+    assert path.read_bytes() == whole
+
+
+def test_forgotten_encrypt_is_refused_wherever_the_encrypted_release_is(fleet, affine, tmp_path):
+    def refused(**options):
+        with pytest.raises(Rejected, match=r"version 1 of . is encrypted with model key"):
+            fleet.push(affine(3), wait=None, **options)
+
+    generate_model_key(key := tmp_path / "model.secret")
+    mirror = {"name": "n", "mirror": "https://127.0.0.1:1/n", "mirror_dir": tmp_path / "mirror"}
+    fleet.push(affine(2), version="1", encrypt=key, to="groups/far", wait=None, **mirror)
+    refused(to="groups/far", **mirror)
+
+    # Another target's plain release is newer than this target's encrypted one.
+    fleet.push(affine(2), version="1", encrypt=key, wait=None)
+    fleet.push(affine(4), to="groups/open", allow_unencrypted=True, wait=None)
+    refused()
+
+    # The broker loses the release, and then the deployments. The device still knows.
+    pi = fleet.daemon("pi", "", "--secret", key)
+    pi.until(lambda: pi.serving("m"))
+    pi.stop()
+    for lost in ("blobs/#", "+/+/desired/m", "all/desired/m"):
+        topics = retained(fleet, lost)
+        assert topics
+        for topic in topics:
+            fleet.wire.publish(f"modeldrop/{topic}", b"", retain=True)
+        assert not retained(fleet, lost)
+        refused()
 
 
 def test_first_release_refuses_it_and_is_named_beforehand(fleet, affine, tmp_path):

@@ -219,6 +219,8 @@ class Serving(Schema):
     tuning: Tuning | None = None
     then: str | None = None
     """The model that it hands its boxes to."""
+    secret: str | None = None
+    """The id of the model key, if the release is encrypted."""
 
 
 class Progress(Schema):

@@ -150,12 +150,14 @@ class WorkerSupervisor:
         installed = next((i for i in releases if pool and i.release == pool.release), None)
         if not (pool and installed and variants):
             return None
+        encryption = variants.release.release.encryption
         return Serving(
             **installed.model_dump(include={"version", "release", "target", "sequence", "key_id"}),
             **pool.plan._asdict(),
             **installed.interface,
             runtime=pool.load["runtime"],
             then=second_model(pool.load["recipe"]),
+            secret=encryption.key_id if encryption else None,
             tuning=self.tuner.describe(variants, installed.dropped),
         )
 

@@ -71,7 +71,7 @@ class DeploymentBuilder:
             raise Rejected(
                 Code.CONFLICT,
                 f"version {version} of {self.model} already stands for another model, recipe or "
-                "labels: choose a new version",
+                "labels, or another model key: choose a new version",
             )
         # A version that is its content's digest needs no remembering.
         is_digest = version == default_version(content)

@@ -20,6 +20,7 @@ from modeldrop.protocol.recipe import lacking
 from modeldrop.protocol.release import Release
 from modeldrop.protocol.signing import sign
 from modeldrop.protocol.status import Status
+from modeldrop.protocol.topics import ALL
 
 _MAX_NAMED = 20
 _UPGRADE = "upgrade modeldrop there"
@@ -51,7 +52,7 @@ async def checked_release(
 ) -> AsyncIterator[BuiltRelease]:
     """Whatever would stop the release is raised here, before anything is published."""
     if not (inputs.encrypt or deploy_options.allow_unencrypted):
-        await check_plain_is_meant(ctx)
+        await check_plain_is_meant(ctx, deploy_options.mirror_dir)
     reported = (d.status.platform() for d in ctx.devices() if d.status)
     platforms = list({p.encode(): p for p in reported if p}.values())
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as scratch:
@@ -66,25 +67,48 @@ async def checked_release(
         yield built
 
 
-async def check_plain_is_meant(ctx: DeployContext) -> None:
+async def check_plain_is_meant(ctx: DeployContext, mirror_dir: Path | None) -> None:
     """One forgotten --encrypt would publish the weights, which cannot be undone."""
-    # Whoever signed it: a colleague's encrypted release counts too.
-    deployments = (seen.deployment for seen in ctx.view.unverified())
-    released = [each for each in deployments if each.model == ctx.model and each.release]
-    last = max(released, key=lambda deployment: deployment.sequence, default=None)
-    if not (last and last.release) or last.mirror:
-        return
-    try:
-        encryption = Release.decode(await ctx.read_blob(last.release)).encryption
-    except ModeldropError:
-        return  # Pushing again is the remedy for a lost blob.
-    if encryption:
+    if found := await _encrypted_version(ctx, mirror_dir):
+        version, key_id = found
         raise Rejected(
             Code.CONFLICT,
-            f"version {last.version} of {ctx.model} is encrypted with model key "
-            f"{encryption.key_id}, and this release would not be: pass --encrypt, or "
-            "--allow-unencrypted if it is meant",
+            f"version {version} of {ctx.model} is encrypted with model key {key_id}, and this "
+            "release would not be: pass --encrypt, or --allow-unencrypted if it is meant",
         )
+
+
+async def _encrypted_version(
+    ctx: DeployContext, mirror_dir: Path | None
+) -> tuple[str | None, str] | None:
+    """One among the model's newest release and that of each target, with its model key's id.
+
+    Whoever signed it counts, and so does a device's word, since this can only stop a push.
+    """
+    deployments = (seen.deployment for seen in ctx.view.unverified(ctx.model))
+    released = sorted((d for d in deployments if d.release), key=lambda d: d.sequence)
+    targets = {one.target for one in ctx.each()}
+    newest = {d.release: d for d in released if d.target in targets or d is released[-1]}
+    # Devices know of a release that is on a mirror, or that the broker has lost.
+    for device in ctx.view.addressed(ALL):
+        serving = report.serving if (report := device.models.get(ctx.model)) else None
+        if not (serving and serving.secret):
+            continue
+        if serving.release in newest or not released or serving.sequence > released[-1].sequence:
+            return serving.version, serving.secret
+    for digest, deployment in newest.items():
+        assert digest
+        # Pushing again is the remedy for a lost blob.
+        with contextlib.suppress(ModeldropError, OSError):
+            if not deployment.mirror:
+                data = await ctx.read_blob(digest)
+            elif mirror_dir:
+                data = (mirror_dir / digest).read_bytes()
+            else:
+                continue
+            if encryption := Release.decode(data).encryption:
+                return deployment.version, encryption.key_id
+    return None
 
 
 def _serves_open_sizes(ctx: DeployContext) -> bool:
