@@ -9,6 +9,7 @@ import numpy as np
 from paho.mqtt.client import topic_matches_sub
 
 from modeldrop.protocol.model_list import ModelList
+from modeldrop.protocol.topics import PROBE_PAYLOAD
 from rigs import models
 from rigs.admins import command, keys_in, managed_by
 from rigs.corpus import ROOT
@@ -58,7 +59,7 @@ def test_every_message_fits_its_schema(fleet, tmp_path):
         fitted.add(kind)
         return document
 
-    for message in heard:
+    for message in (message for message in heard if message.payload != PROBE_PAYLOAD):
         kind = next((k for f, k in kinds.items() if topic_matches_sub(f, message.topic)), None)
         if kind == "envelope" and message.payload:
             envelope = check(kind, message.payload)

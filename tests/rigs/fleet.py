@@ -32,6 +32,13 @@ def is_fork_server(process):
     return False
 
 
+def is_ending(process):
+    """It has lost its command line, so a fork server that ends would pass for a worker."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name() != PROCESS_NAME and not process.cmdline()
+    return True
+
+
 class Daemon:
     """`config` is TOML. Tuning is off unless it sets `tuning_s`, which makes tests quicker."""
 
@@ -84,7 +91,7 @@ class Daemon:
         return (self.folder / "log").read_text(errors="replace")
 
     def workers(self):
-        return [child for child in self.children() if not is_fork_server(child)]
+        return [c for c in self.children() if not (is_fork_server(c) or is_ending(c))]
 
     def children(self):
         return psutil.Process(self.process.pid).children()
