@@ -137,9 +137,14 @@ class Connection:
         for start in range(0, len(wanted), _EXACT_AT_ONCE):
             batch = wanted[start : start + _EXACT_AT_ONCE]
             before = self._retained
-            await self.subscribe(batch, qos=0)
+            # What a view follows stays subscribed to, at its QoS.
+            followed = [topic for topic in batch if self.session.qos_of(topic) is not None]
+            for topic in followed:
+                self.session.subscribe([topic], self.session.qos_of(topic) or 0)
+            others = [topic for topic in batch if topic not in followed]
+            await self.subscribe(others, qos=0)
             await self.wait_for_silence(QUIET_S)
-            self.session.unsubscribe(batch)
+            self.session.unsubscribe(others)
             if per_s := self.config.max_publishes_per_s:  # such a limit holds both ways
                 await asyncio.sleep((self._retained - before) / per_s)
 

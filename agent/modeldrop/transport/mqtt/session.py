@@ -270,6 +270,10 @@ class Session:
             self.denied.discard(topic_filter)
         self._request(unwanted, subscribe=False)
 
+    def qos_of(self, topic_filter: str) -> int | None:
+        """None unless it is subscribed to."""
+        return self._filters.get(topic_filter)
+
     def denial(self, topic_filter: str) -> Rejected:
         """Why a filter is in `denied`."""
         if lacks := self.capabilities.lacking(filters=[topic_filter]):
