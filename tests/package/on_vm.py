@@ -10,6 +10,7 @@ import pytest
 
 from modeldrop.config.keys import generate_key
 from rigs import models, variants
+from rigs.admins import Key, command
 from rigs.broker import Mosquitto, free_port
 from rigs.certificates import Authority
 from rigs.fleet import Fleet, X
@@ -40,6 +41,9 @@ def site(tmp_path_factory):
         shutil.copy(source, files / name)
     (files / "password").chmod(0o600)
     other_key = generate_key(files / "other.key")
+    generate_key(files / "admin.key")
+    command("keygen", files / "model.secret", "--secret")
+    shutil.copy(files / "password", files / "next-password")
     vm = VirtualMachine(Path(os.environ["TEST_ROOT"]), folder, files, port)
     try:
         vm.wait_for_boot()
@@ -142,6 +146,29 @@ def test_runtime_works_under_the_unit(site, runtime):
     assert said(site, f"models/{runtime}")["serving"]["runtime"] == runtime
     assert doubles(site, runtime)
     site.fleet.client.remove(runtime, key=site.fleet.key, to="all")
+
+
+def test_admin_manages_the_service_and_a_model_key_is_a_credential(site, vm):
+    more = "--admin /mnt/admin.key.pub --secret /mnt/model.secret --credential /mnt/next-password"
+    vm.run(f"modeldrop enroll {more}")
+    vm.until(lambda: said(site, "status").get("managed") and said(site, "health").get("ready"))
+    main, files = vm.unit("MainPID"), site.folder / "files"
+
+    def admin(*arguments):
+        options = ["--broker", site.fleet.broker.url, "--timeout", "600"]
+        return command(*arguments, *options, by=[Key(files / "admin.key")]).stdout
+
+    model = models.affine(site.folder / "hidden.tflite", 2, 0)
+    push(site, model, "hidden", encrypt=files / "model.secret")
+    assert "1 done" in admin("configure", "--all", "--set", "password_file=next-password")
+    assert "restarted" in admin("restart", "--device", site.name)
+    assert doubles(site, "hidden")
+    site.fleet.client.remove("hidden", key=site.fleet.key, to="all")
+    assert "the settings of all are in effect" in admin("logs", "--device", site.name)
+    assert json.loads(admin("doctor", "--remote", site.name, "--json"))["ok"]
+    vm.until(lambda: vm.unit("StatusText") == f"{site.name}: serving double v2 (litert)")
+    assert (vm.unit("MainPID"), vm.unit("NRestarts")) == (main, "0")
+    assert vm.unit("ActiveState") == "active"
 
 
 def test_worker_killed_for_memory_costs_only_that_worker(site, vm):
