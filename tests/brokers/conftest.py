@@ -10,7 +10,7 @@ from rigs.other_brokers import Aedes, Nats, RabbitMq, Windowed
 
 DEVICES = 'devices = ["a", "b"]\n'
 BROKERS = {
-    # Each has the settings that docs/fleets.md gives for it.
+    # Each has the settings that docs/brokers.md gives for it.
     "mosquitto": (Mosquitto, ""),
     "mosquitto-3.1.1": (Mosquitto, 'mqtt_version = "3.1.1"\n'),
     "window-32": (Windowed, ""),
