@@ -84,8 +84,10 @@ def test_doctor_beside_a_working_daemon_passes_and_disturbs_nothing(fleet, affin
     pi = fleet.daemon("pi", 'groups = ["g"]')
     fleet.push(affine(2), wait="active")
     options = ["--config", pi.config_file, "--state-dir", pi.state_dir, "--device", "pi"]
-    report = json.loads(fleet.cli("doctor", *options, "--json").stdout)
+    generate_model_key(secret := fleet.folder / "model.secret")
+    report = json.loads(fleet.cli("doctor", *options, "--secret", secret, "--json").stdout)
     passed = {f["check"] for f in report["findings"] if f["verdict"] == "ok"}
+    assert "model key" in passed
     assert passed >= {"config", "keys", "clock", "broker", "permission", "message size", "runtime"}
     assert pi.ask("m")["outputs"][0]["data"] == [2, 4, 6, 8]
     assert "WARNING" not in pi.log()

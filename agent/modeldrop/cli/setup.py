@@ -125,6 +125,7 @@ def doctor(
     trust: Trust = None,
     group: Groups = None,
     device: Device = None,
+    secret: Secrets = None,
     state_dir: Annotated[Path | None, Option(metavar="DIR", help="The daemon's.")] = None,
     operator: Annotated[
         Path | None,
@@ -148,12 +149,13 @@ def doctor(
 ) -> None:
     """Check a board and its broker, and say how to mend what is wrong."""
     flags = {"trust": trust, "groups": group, "device": device, "state_dir": state_dir}
+    flags |= {"secret": secret}
     if remote is None:
         findings = _check_here(broker, flags, operator)
     elif operator or any(flags.values()):
         raise BadParameter(
             "with --remote the device checks its own settings: leave out --device, --group, "
-            "--trust, --state-dir and --operator"
+            "--trust, --secret, --state-dir and --operator"
         )
     else:
         from modeldrop.cli.remote import remote_findings
