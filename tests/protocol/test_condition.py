@@ -140,7 +140,8 @@ def test_table_shows_no_figure_that_is_not_current():
 def test_details_show_keys_settings_sources_spool_classes_and_scores():
     pi = device(
         status={
-            "managed": {"admins": [], "admin_threshold": 1, "trust": 3, "settings": {"all": 7}}
+            "managed": {"admins": [], "admin_threshold": 1, "trust": 3, "settings": {"all": 7}},
+            "secrets": [OTHER_KEY],
         },
         health={"spool": {"waiting": 4}, "sources": {"door": {"connected": True, "fps": 5}}},
         load={"histogram": {"classes": {"cat": 9}, "scores": [0, 9]}},
@@ -149,6 +150,7 @@ def test_details_show_keys_settings_sources_spool_classes_and_scores():
     for words in (
         "version 3 of",
         "all 7",
+        f"model keys: {OTHER_KEY}",
         "4 result(s) waiting",
         "door: connected, 5 fps",
         "cat 9",

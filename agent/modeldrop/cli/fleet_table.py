@@ -112,6 +112,8 @@ def _remarks(device: Device, assessment: Assessment, extras: Extras) -> Iterator
 def _details(device: Device) -> Iterator[str]:
     if status := device.status:
         yield f"trusts {', '.join(status.keys) or 'no key'}"
+        if status.secrets:
+            yield f"model keys: {', '.join(status.secrets)}"
         if managed := status.managed:
             settings = ", ".join(f"{target} {n}" for target, n in managed.settings.items())
             yield f"version {managed.trust} of the fleet's keys; settings: {settings or 'none'}"
