@@ -30,6 +30,12 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    # xdist gives the first tests to one worker, and others steal only from the end of its queue.
+    # So tests that come first share one browser.
+    items.sort(key=lambda item: "browser" not in item.fixturenames)
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the fault tests at their full size")
 
