@@ -72,6 +72,14 @@ def test_secret_in_any_setting_is_not_repeated(tmp_path, secret, part):
     assert [error for error in errors if part in error] == []
 
 
+def test_secret_in_place_of_an_input_file_is_not_repeated(said, monkeypatch, broker):
+    """These errors are printed for each file, and are not raised."""
+    monkeypatch.setenv("MODELDROP_BROKER", broker.url)
+    for secret, part in SECRETS[5:]:
+        text = said("infer", "m", secret, "--device", "pi", "--json")
+        assert "bad_input" in text and part not in text
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -92,6 +100,8 @@ def test_plain_password_is_not_repeated(said, tmp_path, line):
 def test_paths_urls_and_digests_are_left_alone():
     ordinary = [
         "cannot read /home/Ana/Models/ImageNet/MobileNetV2_INT8/EfficientDet-Lite0/model.tflite",
+        "cannot read /models/SSDMobileNetV2FPNLite320x320COCO17.tflite: No such file or directory",
+        "shots/FrontDoorCamNorthEastGateTestA_IMG0001.JPG: error (bad_input): it is cut short",
         f"the broker gives no blob {'0123456789abcdef' * 4}: push again",
         "cannot reach mqtts://broker.example.com:8883: is it up? (modeldrop status)",
         "hf:org/name@main/model.onnx, /run/user/0/a@b and C:/Users/me@home",

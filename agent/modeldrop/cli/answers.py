@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, BadParameter, Option
 
-from modeldrop.cli.terminal import emit_json, say, warn
+from modeldrop.cli.terminal import emit_json, print_error, say, warn
 from modeldrop.fleet.inference.codec import Result
 from modeldrop.fleet.inference.files import VIDEOS
 from modeldrop.protocol.errors import ModeldropError
+from modeldrop.protocol.redaction import redacted
 from modeldrop.protocol.text import printable
 
 Files = Annotated[
@@ -31,8 +32,9 @@ class Printer:
     def error(self, path: Path, error: ModeldropError) -> None:
         self.failed = True
         if self._json:
-            emit_json({"file": str(path), "code": error.code, "error": error.message})
-        warn(printable(f"{path}: error ({error.code}): {error}"))
+            file, message = redacted(str(path)), redacted(error.message)
+            emit_json({"file": file, "code": error.code, "error": message})
+        print_error(f"{path}: error ({error.code}): {error}")
 
     def result(self, path: Path, result: Result, position: Mapping[str, Any] = {}) -> None:
         if self._json:

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, confirm
 from modeldrop.cli.options import Broker, Json, Signing, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Wait
-from modeldrop.cli.terminal import aligned, counted, emit_json, say, warn
+from modeldrop.cli.terminal import aligned, counted, emit_json, print_error, say, warn
 from modeldrop.config.keys import load_public_key
 from modeldrop.config.loading import load_config
 from modeldrop.fleet.bundle import export as exporting
@@ -125,7 +125,7 @@ def import_(
     else:
         _show_imported(result)
     if problem:
-        warn(printable("error ({}): {}".format(*problem)))
+        print_error("error ({}): {}".format(*problem))
         raise Exit(3 if result.state == "unconfirmed" else 1)
 
 

@@ -15,7 +15,7 @@ from typer import Argument, Exit, Option, confirm
 from modeldrop.cli.options import Broker, Group, Json, Out, Signing, To, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Delivery, Gating, Naming, Preparation, Wait
-from modeldrop.cli.terminal import aligned, counted, emit_json, say, table, warn
+from modeldrop.cli.terminal import aligned, counted, emit_json, print_error, say, table, warn
 from modeldrop.fleet.client import Client
 from modeldrop.fleet.deploy.confirm import (
     DeploymentError,
@@ -163,7 +163,7 @@ def prune(
     else:
         say("The broker shows no blobs.")
     if skipped := next((result for result in results if result.skipped), None):
-        warn(printable(f"error ({Code.CONFLICT}): {skipped.model}: {skipped.skipped}"))
+        print_error(f"error ({Code.CONFLICT}): {skipped.model}: {skipped.skipped}")
         raise Exit(1)
 
 
@@ -226,7 +226,7 @@ def report(outcome: Outcome, error: DeploymentError | None, json: bool) -> None:
         dry = "; nothing was published" if planned else ""
         say(f"{_subject(outcome)}: {summary or outcome.state}{dry}")
     if error:
-        warn(printable(f"error ({error.code}): {error}"))
+        print_error(f"error ({error.code}): {error}")
         raise Exit(3 if outcome.state == "unconfirmed" else 1)
 
 

@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Exit, Option
 from modeldrop.cli.options import Json, grouped
 from modeldrop.cli.progress import counting, show_note
 from modeldrop.cli.release_options import Preparation
-from modeldrop.cli.terminal import emit_json, say, table, warn
+from modeldrop.cli.terminal import emit_json, print_error, say, table
 from modeldrop.fleet.local.datasets import read_dataset
 from modeldrop.fleet.local.evaluation import evaluate
 from modeldrop.fleet.local.model import local_model
@@ -55,7 +55,7 @@ def eval_(
     report = asyncio.run(_evaluate(models, data, pictures))
     errors = report["errors"] + report.get("against", {}).get("errors", [])
     for each in errors:
-        warn(printable("{file}: error ({code}): {error}".format(**each)))
+        print_error("{file}: error ({code}): {error}".format(**each))
     if json:
         emit_json(report)
     else:

@@ -14,7 +14,7 @@ from modeldrop.cli.deploy import report
 from modeldrop.cli.options import Broker, Group, Json, Out, Signing, grouped
 from modeldrop.cli.progress import shown
 from modeldrop.cli.release_options import Until
-from modeldrop.cli.terminal import counted, emit_json, say, warn
+from modeldrop.cli.terminal import counted, emit_json, print_error, say, warn
 from modeldrop.fleet.deploy.confirm import Waiting
 from modeldrop.fleet.plan import apply as applying
 from modeldrop.fleet.plan.file import read_fleet_file
@@ -158,7 +158,7 @@ def _report(made: Plan, applied: applying.Applied, timeout_s: float, json: bool)
                 managed.report("settings", settings, managed.Wait(timeout=timeout_s), json=False)
     for error in errors:
         subject = f"{error.outcome.model} on {error.outcome.target}"
-        warn(printable(f"error ({error.code}): {subject}: {error}"))
+        print_error(f"error ({error.code}): {subject}: {error}")
     if errors and not applied.is_complete:
         warn("The changes after that rollout were not published.")
     if troubles := states - {"done", "published"}:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from modeldrop.cli.options import Group
-from modeldrop.cli.terminal import aligned, counted, emit_json, say, warn
+from modeldrop.cli.terminal import aligned, counted, emit_json, print_error, say
 from modeldrop.fleet.bundle.documents import Entry
 from modeldrop.fleet.bundle.file import save_bundle
 from modeldrop.fleet.deploy.confirm import DeviceState, Waiting, in_states
@@ -71,5 +71,5 @@ def report(subject: str, result: Published, wait: Wait, json: bool, **fields: An
             say("\n".join(aligned(["devices", "state", "why"], rows)))
         say(f"{subject}: {counted(Counter(d.state for d in result.devices)) or result.state}")
     if error:
-        warn(printable("error ({}): {}".format(*error)))
+        print_error("error ({}): {}".format(*error))
         raise Exit(3 if result.state == "unconfirmed" else 1)

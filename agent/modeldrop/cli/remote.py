@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 from modeldrop import aio
 from modeldrop.cli.options import Broker, Signing, grouped
-from modeldrop.cli.terminal import say, warn
+from modeldrop.cli.terminal import print_error, say
 from modeldrop.fleet.manage.requests import RemoteDevice, open_device
 from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.protocol.management import DOCTOR, LOGS
@@ -91,5 +91,5 @@ def _on_devices(
     except Unavailable as error:
         if error.code != Code.TIMEOUT:
             raise
-        warn(printable(f"error ({error.code}): {error}"))
+        print_error(f"error ({error.code}): {error}")
         raise Exit(3) from None

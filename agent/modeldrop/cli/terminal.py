@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from modeldrop.protocol.redaction import redacted
 from modeldrop.protocol.text import printable
 
 _MAX_COLUMN_CELLS = 72
@@ -26,6 +27,11 @@ def say(text: object, style: str = "") -> None:
 
 def warn(text: object, style: str = "") -> None:
     err.print(plain(text, style), soft_wrap=True)
+
+
+def print_error(text: str) -> None:
+    """One line, for an error that is not raised. It may quote an argument, so secrets go."""
+    warn(printable(redacted(text)))
 
 
 def grid(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -21,6 +21,9 @@ _SECRETS = (
     # The base64 of private keys and of PEM files, JSON web tokens, and tokens with a known prefix.
     r"()\b(?:MC4CAQ|MIGHAg|MHcCAQ|MII|LS0tLS1|eyJ|hf_|gh[oprsu]_|glpat-|hvs\.)[\w+/=.-]{30,}",
 )
+# With such an ending it is a file's name, whatever its capitals: SSDMobileNetV2FPNLite320.tflite.
+_ENDINGS = "tflite|onnx|mnn|so|py|toml|json|txt|csv|jpe?g|png|bmp|webp|wav|flac|ogg|mp[34]|np[yz]"
+_LONG_RUN = rf"[\w+/=-]{{{_WINDOW},}}(\.(?i:{_ENDINGS})\b)?"
 
 
 def holds_a_private_key(text: str) -> bool:
@@ -30,11 +33,13 @@ def holds_a_private_key(text: str) -> bool:
 def redacted(text: str) -> str:
     for pattern in _SECRETS:
         text = re.sub(pattern, rf"\1{HIDDEN}", text)
-    return re.sub(rf"[\w+/=-]{{{_WINDOW},}}", lambda m: HIDDEN if _is_random(m[0]) else m[0], text)
+    return re.sub(_LONG_RUN, lambda m: m[0] if m[1] or not _is_random(m[0]) else HIDDEN, text)
 
 
 def _is_random(run: str) -> bool:
     """Base64 mixes capitals and small letters far more than paths do. Digests have no capitals."""
+    if sum(map(str.isupper, run)) < 7:
+        return False
     windows = (run[start : start + _WINDOW] for start in range(len(run) - _WINDOW + 1))
     return len(run) > _LONGEST_PATH or any(
         min(sum(map(str.isupper, window)), sum(map(str.islower, window))) >= 7
