@@ -15,6 +15,7 @@ from modeldrop.config.keys import generate_key, load_private_key
 from modeldrop.protocol.signing import peek, sign
 from modeldrop.protocol.topics import PROBE_PAYLOAD
 from rigs import released
+from rigs.admins import keys_in, settings, signed
 from rigs.fleet import COMMAND, clean_environment
 from rigs.link import PoorLink
 from rigs.operating import retained
@@ -282,3 +283,10 @@ def test_condition_follows_a_hold_and_a_revoked_key(fleet, affine):
     fleet.cli("trust", "--revoke", f"{fleet.key}.pub", "--key", admin, "--no-wait")
     becomes("trouble", "key_revoked")
     assert "version 1 of the fleet's keys" in fleet.cli("status", "--details").stdout
+
+    (stranger,) = keys_in(fleet.folder, "stranger")
+    fleet.wire.publish(
+        "modeldrop/devices/pi/settings", signed(settings("devices/pi"), stranger), retain=True
+    )
+    findings = fleet.client.status()["pi"].assess().findings
+    assert [each.code for each in findings if stranger.id in each.detail] == ["untrusted_key"]

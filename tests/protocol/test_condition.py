@@ -85,6 +85,26 @@ CASES = {
         "trouble",
         "trust_behind",
     ),
+    "trust of other admins": (
+        lambda: managed({"trust": Published(1, keys=(OTHER_KEY,))}),
+        "trouble",
+        "untrusted_key",
+    ),
+    "settings of another admin": (
+        lambda: managed({"settings": {"all": Published(5, keys=(OTHER_KEY,))}}),
+        "trouble",
+        "untrusted_key",
+    ),
+    "settings of an admin to come": (
+        lambda: managed(
+            {
+                "trust": Published(1, keys=(OTHER_KEY, KEY)),
+                "settings": {"all": Published(5, keys=(OTHER_KEY,))},
+            }
+        ),
+        "updating",
+        "trust_behind",
+    ),
     "trust differs": (
         lambda: managed({"trust": Published(1, None, "0" * 64)}, trust=1, trust_digest="1" * 64),
         "trouble",

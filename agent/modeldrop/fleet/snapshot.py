@@ -100,14 +100,21 @@ def _identify(envelope: bytes) -> tuple[tuple[str, ...], str]:
 def _on_broker(view: View) -> OnBroker:
     """The fleet's keys, and the settings of every target."""
     trust, revoked, settings = Published(), set[str](), {}
+    signers: list[tuple[str, ...]] = []
     for version, envelope in sorted(view.trust.items()):
         if found := _read_trust(envelope, version):
             trust = found[0]
             revoked.update(found[1])
+            signers.append(trust.keys)
+    if signers:
+        # A board may start at any version that its admins signed.
+        every = dict.fromkeys(key for keys in reversed(signers) for key in keys)
+        trust = replace(trust, keys=tuple(every) if all(signers) else ())
     for target, envelope in view.settings.items():
         with contextlib.suppress(Rejected):
             if (document := peek_document(Settings, envelope)).target == target:
-                settings[target] = Published(document.sequence, _unix_time(document.issued_at))
+                issued, keys = _unix_time(document.issued_at), _identify(envelope)[0]
+                settings[target] = Published(document.sequence, issued, keys=keys)
     return OnBroker({}, trust, frozenset(revoked), settings, complete=is_whole(view))
 
 
@@ -117,7 +124,8 @@ def _read_trust(envelope: bytes, version: int) -> tuple[Published, tuple[str, ..
     with contextlib.suppress(Rejected):
         if (keys := peek_document(FleetKeys, envelope)).version == version:
             digest = digest_of(Envelope.decode(envelope).payload)
-            return Published(version, _unix_time(keys.issued_at), digest), keys.revoked
+            issued, signers = _unix_time(keys.issued_at), _identify(envelope)[0]
+            return Published(version, issued, digest, signers), keys.revoked
     return None
 
 

@@ -34,6 +34,7 @@ _AWAY = {
     "unknown": "it has reported no state",
 }
 _RESTORE = "restore the broker with `import` or `apply`"
+_HAND_BACK = "`export` takes the device's copy, and `import` then publishes it"
 
 
 class Condition(StrEnum):
@@ -97,6 +98,8 @@ class Published:
     position: int = 0
     issued: float | None = None
     digest: str | None = None
+    keys: tuple[str, ...] = ()
+    """The ids of the keys that it names as signers. For the fleet's keys, those of all versions."""
 
 
 @dataclass(frozen=True)
@@ -206,10 +209,11 @@ def _of_trust(device: Evidence, managed: Managed, broker: OnBroker) -> Iterator[
     theirs = broker.trust
     both = f"it has version {managed.trust} of the fleet's keys, and the broker {theirs.position}"
     if managed.trust < theirs.position:
-        yield _behind(device, "trust_behind", both, theirs)
+        stranger = _untrusted_admin(device, managed, "the fleet's keys", theirs)
+        yield stranger or _behind(device, "trust_behind", both, theirs)
     elif managed.trust > theirs.position:
         if broker.complete:
-            yield _trouble("broker_behind", f"{both}: {_RESTORE}")
+            yield _trouble("broker_behind", f"{both}: {_HAND_BACK}")
     elif managed.trust_digest and theirs.digest and managed.trust_digest != theirs.digest:
         why = f"its version {managed.trust} of the fleet's keys is not the one on the broker"
         yield _trouble(Code.CONFLICT, why)
@@ -218,12 +222,26 @@ def _of_trust(device: Evidence, managed: Managed, broker: OnBroker) -> Iterator[
 def _of_settings(device: Evidence, managed: Managed, broker: OnBroker) -> Iterator[Finding]:
     for target, theirs in broker.settings.items():
         if managed.settings.get(target, -1) < theirs.position and not managed.settings_problem:
-            why = f"the newest settings of {target} are not in effect"
-            yield _behind(device, "settings_behind", why, theirs)
+            what = f"the newest settings of {target}"
+            # A newer version of the fleet's keys may yet make their signer an admin.
+            settled = managed.trust >= broker.trust.position and broker.complete
+            stranger = _untrusted_admin(device, managed, what, theirs) if settled else None
+            why = f"{what} are not in effect"
+            yield stranger or _behind(device, "settings_behind", why, theirs)
     for target, sequence in managed.settings_seen.items():
         if broker.complete and sequence > broker.settings.get(target, Published()).position:
-            why = f"it has newer settings of {target} than the broker: {_RESTORE}"
+            why = f"it has newer settings of {target} than the broker: {_HAND_BACK}"
             yield _trouble("broker_behind", why)
+
+
+def _untrusted_admin(
+    device: Evidence, managed: Managed, what: str, document: Published
+) -> Finding | None:
+    if device.fresh_health and document.keys and set(managed.admins).isdisjoint(document.keys):
+        admins = ", ".join(managed.admins)
+        why = f"{what} are signed by key {document.keys[0]}, and its admins are {admins}"
+        return _trouble(Code.UNTRUSTED_KEY, why)
+    return None
 
 
 def _behind(device: Evidence, code: str, detail: str, document: Published) -> Finding:
