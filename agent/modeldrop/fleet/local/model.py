@@ -57,7 +57,9 @@ async def local_model(inputs: ReleaseInputs, notify: Notify) -> AsyncIterator[Lo
         default_name(inputs.models[0]).encode(errors="replace").decode(),
     )
     with tempfile.TemporaryDirectory(prefix="modeldrop-") as folder:
-        built = await pack(inputs, name, [machine.platform], Path(folder), notify)
+        built = await pack(
+            inputs, name, [machine.platform], Path(folder), notify, for_devices=False
+        )
         if not built.loads:
             why = built.release.variants[0].obstacle(machine.platform)
             raise Unavailable(Code.RUNTIME_MISSING, f"the model cannot run here: {why}")

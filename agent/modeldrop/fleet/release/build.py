@@ -68,10 +68,13 @@ async def pack(
     scratch: Path,
     notify: Notify,
     stays_open: bool = False,
+    *,
+    for_devices: bool = True,
 ) -> BuiltRelease:
     """`scratch` is an empty folder, which must last until the release is uploaded.
 
-    With `stays_open`, clients may be sending other sizes than the recipe's.
+    With `stays_open`, clients may be sending other sizes than the recipe's. Without `for_devices`,
+    nothing is said of what the samples let a device check.
     """
     key = load_model_key(contents.encrypt) if contents.encrypt else None
     chunks = EncryptedChunkSet(key, name, scratch) if key else ChunkSet()
@@ -119,6 +122,8 @@ async def pack(
             )
 
     made = await _samples(variants, loads, contents, here, notify)
+    for note in made.notes if made and for_devices else ():
+        notify(Notice("note", note))
     if made and _wants_scaling(made.loaded, prepared):
         text = "with no --mean and --std, this release takes tensors and refuses pictures"
         notify(Notice("note", text))
@@ -224,14 +229,11 @@ async def _samples(
         notify(Notice("note", text))
         return None
     try:
-        made = await make_samples(next(iter(loads.values())), contents.samples)
+        return await make_samples(next(iter(loads.values())), contents.samples)
     except ModeldropError as error:
         if error.code in (Code.WORKER_CRASHED, Code.TIMEOUT, Code.LOAD_FAILED):
             raise Rejected(Code.BAD_MODEL, f"the model does not run here: {error}") from None
         raise
-    for note in made.notes:
-        notify(Notice("note", note))
-    return made
 
 
 def _release(chunks: ChunkSet, **fields: Any) -> Release:
