@@ -77,10 +77,13 @@ def test_refused_deployment_is_trouble_and_a_misspelt_section_a_warning(fleet, a
     for topic in ("homeassistant/#", "modeldrop/devices/+/homeassistant/+"):
         fleet.wire.subscribe(topic)
     trust = f'trust = [{{key = "{fleet.key}.pub", models = ["detector"]}}]'
-    pi = fleet.daemon("pi", f"home_assistant = true\n{trust}\n[model.detecter]\n[model.detector]")
+    streams = 'streams = [{topic = "a", model = "detector"}, {topic = "b", model = "detectr"}]'
+    sections = f"{streams}\n[model.detecter]\n[model.detector]"
+    pi = fleet.daemon("pi", f"home_assistant = true\n{trust}\n{sections}")
     fleet.push(affine(2), name="detector")
     warning = "[model.detecter] in the config matches no model; the device has detector"
-    pi.until(lambda: [each["detail"] for each in pi.health()["warnings"]] == [warning])
+    both = [warning, warning.replace("[model.detecter]", "[[streams]] for detectr")]
+    pi.until(lambda: [each["detail"] for each in pi.health()["warnings"]] == both)
     assert pi.log().count(warning) == 1
     assert f"pi: warning: unused_section: {warning}" in fleet.cli("status", "--check").stdout
 

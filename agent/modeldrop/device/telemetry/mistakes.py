@@ -1,8 +1,9 @@
 """Mistakes that would otherwise show only as something that never happens."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
+from modeldrop.config.settings import Config
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Problem, Refusal
@@ -45,20 +46,22 @@ class Refusals:
 
 
 class UnusedSections:
-    """The `[model.NAME]` sections of the config that match no model. Each is logged once."""
+    """The config's `[model.NAME]` and `[[streams]]` that match no model. Each is logged once."""
 
     def __init__(self) -> None:
         self._logged: tuple[Problem, ...] = ()
 
-    def warnings(self, sections: Iterable[str], models: Collection[str]) -> tuple[Problem, ...]:
+    def warnings(self, config: Config, models: Collection[str]) -> tuple[Problem, ...]:
         # It is no error, since a board may be set up before its model is pushed.
         has = ", ".join(sorted(models)) or "none yet"
+        sections = {f"[model.{name}]": name for name in config.model}
+        sections |= {f"[[streams]] for {each.model}": each.model for each in config.streams}
         found = tuple(
             Problem(
                 code="unused_section",
-                detail=f"[model.{name}] in the config matches no model; the device has {has}",
+                detail=f"{section} in the config matches no model; the device has {has}",
             )
-            for name in sections
+            for section, name in sections.items()
             if name not in models
         )
         for warning in found:

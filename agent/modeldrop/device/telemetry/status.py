@@ -186,6 +186,6 @@ class Presence:
             spool=backlog.health() if backlog else None,
             sources=self.sources.health() if self.sources else None,
             refusals=self.refusals.of(targets_of(self._host.device, config.all_groups())),
-            warnings=self._unused_sections.warnings(config.model, present),
+            warnings=self._unused_sections.warnings(config, present),
             **self._readings,
         )
