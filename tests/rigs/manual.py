@@ -164,5 +164,5 @@ class Reader:
 
     def _wait_for(self, device):
         with closing(Wire(self.broker.port)) as wire:
-            wire.subscribe(f"modeldrop/devices/{device}/health")
+            wire.subscribe(f"+/devices/{device}/health")
             until(lambda: any(json.loads(m.payload)["ready"] for m in wire.messages), what=device)
