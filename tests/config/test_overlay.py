@@ -43,6 +43,9 @@ def test_narrower_targets_win_and_tables_merge_by_key():
         ({"password": "hunter2"}, "holds a password"),
         (camera("rtsp://admin:hunter2@camera/a"), "holds a password"),
         (camera("http://camera/a.cgi?user=a&pwd=hunter2"), "holds a password"),
+        (camera("http://camera/a.cgi?loginuse=a&loginpas=hunter2"), "holds a password"),
+        (camera("https://camera/a?api-key=hunter2"), "holds a password"),
+        ({"broker": "wss://host/mqtt?X-Amz-Signature=hunter2"}, "holds a password"),
         (camera("rtsp://camera/user=a_password=hunter2_channel=1"), "holds a password"),
         ({"streams": ["rtsp://admin:hunter2@camera/a=m"]}, "holds a password"),
         (camera("rtsp://camera/a", password_file="door"), "a user and no password"),
@@ -94,7 +97,7 @@ def test_a_misspelt_lock_is_refused():
 def test_settings_name_only_files_in_the_credentials_folder(tmp_path):
     base = board(credentials_dir=tmp_path, username="u")
     assert overlaid(base, [settings(password_file="new")]).password_file == tmp_path / "new"
-    for name in ("../other", "/etc/shadow", "inner/file", "model.secret", "."):
+    for name in ("../other", "~nobody-here/file", "/etc/shadow", "inner/file", "model.secret", "."):
         with pytest.raises(Rejected, match="password_file must"):
             overlaid(base, [settings(password_file=name)])
     with pytest.raises(Rejected, match="has no credentials_dir"):

@@ -31,6 +31,8 @@ from modeldrop.protocol.signing import SigningKey
 from modeldrop.protocol.text import printable, some_names
 from modeldrop.protocol.topics import ALL
 
+_NOT_THE_ADMINS = "on the broker or a device are not signed by enough of today's admins"
+
 
 @dataclass(frozen=True)
 class _Edit:
@@ -132,10 +134,12 @@ async def _prepare(
         reported = (report.settings.get(target, -1) for report in managed(devices).values())
         newest = max([shown[target].sequence if target in shown else -1, *reported])
         if edit.whole is None and newest > (old.sequence if old else -1):
+            why = f"cannot be verified here, so they are not built on. Either {NAME_THE_ADMINS}, or"
+            if authority.is_configured:
+                why = f"{_NOT_THE_ADMINS}, so they are not built on. To replace them,"
             raise Rejected(
                 Code.CONFLICT,
-                f"{settings_address(target)} cannot be verified here, so they are not built on. "
-                f"Either {NAME_THE_ADMINS}, or give a FILE with all that the target should set",
+                f"{settings_address(target)} {why} give a FILE with all that the target should set",
             )
         values = edit.applied_to(old.values if old else {}, target)
         entries.append(new_settings(view, authority, target, values, old))
@@ -184,8 +188,14 @@ async def _show(config: Config, targets: Sequence[str], json: bool) -> None:
         watch(connection, trust=True, settings=True, targets=targets) as view,
     ):
         current = current_settings(view, Authority.read(view, ()) if config.admin else None)
+        claimed = current_settings(view, None)
         devices = {device.name: device for t in targets for device in view.addressed(t)}
     reports = managed(devices.values())
+    for target in targets:
+        if claimed.get(target) != current.get(target):
+            warn(f"note: {settings_address(target)} {_NOT_THE_ADMINS}, and those are not shown")
+    if not (config.admin or json) and current.keys() & set(targets):
+        warn(f"note: this is the broker's word. To verify it, {NAME_THE_ADMINS}")
     if json:
         fields = {"settings", "settings_seen", "settings_problem", "locked", "moved_to"}
         shown = {name: each.model_dump(include=fields) for name, each in reports.items()}

@@ -28,7 +28,8 @@ _BOARDS_OWN = {
 _FILES = ("password_file", "ca_file", "cert_file", "cert_key_file", "mirror_ca_file")
 _GROUPS = ("groups", "update_groups")
 _PASSWORD = re.compile(
-    r"(?i)://[^/@\s:]*:[^@\s]*@|[/?&;_](pass(word|wd)?|pwd?|\w*token|secret|\w*key|auth|sig\w*)="
+    r"(?i)://[^/@\s:]*:[^@\s]*@|[/?&;_-]"
+    r"(pass|pwd?|auth|sig\w{0,32}|\w{0,32}(pas|passwd|password|pwd|token|secret|key|credential))="
 )
 _CAPTURE_DEVICE = re.compile(r"(?!.*\b(file|tee)\b)\w+(:[\w,=.-]+)?")
 """ALSA's `file` plugin would write a file, or run a command."""

@@ -1,5 +1,6 @@
 """Every setting. `configs/modeldrop.toml` explains them."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
@@ -100,7 +101,8 @@ def _filter(text: str) -> str:
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", Path.cwd())) / path.expanduser()
+    # Path.expanduser raises for a user that this machine lacks.
+    return Path((info.context or {}).get("folder", Path.cwd())) / os.path.expanduser(path)  # noqa: PTH111
 
 
 def _trust(value: Any) -> Any:

@@ -101,7 +101,7 @@ class Daemon:
         self.updates.on_connect, self.updates.on_disconnect = self._connected, self._tell_listeners
         self._blobs = Blobs(self.updates, self._topics)
         self.events = Events(self.updates, self._topics, device)
-        self.copies = BrokerCopies(self.updates, self._report_all)
+        self.copies = BrokerCopies(self.updates, self._report_all, config.max_packet_bytes)
         self.presence: Presence = Presence(
             self.host, state_dir, self.updates, self.intake, self.snapshots, lambda: self._keys
         )

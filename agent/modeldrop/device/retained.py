@@ -12,13 +12,16 @@ _DELIVERY_S = 1.0
 """MQTT does not mark the end of the retained messages, so they get this long to arrive."""
 _MAX_BYTES = 96 * 1024
 """Of the envelopes in one report. AWS IoT Core takes messages of 128 KB."""
+_OTHER_BYTES = 4096
 
 
 class BrokerCopies:
     """The verified documents that the broker has shown on the present connection."""
 
-    def __init__(self, session: Session, on_change: Callable[[], None]) -> None:
-        self._session, self._on_change = session, on_change
+    def __init__(
+        self, session: Session, on_change: Callable[[], None], max_packet_bytes: int | None
+    ) -> None:
+        self._session, self._on_change, self._max_bytes = session, on_change, max_packet_bytes
         self._shown: dict[str, tuple[int, str]] = {}
         self._is_known = False
         self._connected = asyncio.Event()
@@ -40,7 +43,10 @@ class BrokerCopies:
 
     def lacking(self, kept: Iterable[Signed[Any]]) -> tuple[str, ...]:
         """The envelopes of those of which the broker has an older one or none."""
-        envelopes, room = [], _MAX_BYTES
+        # A report that is too large is not sent at all. Its other fields need room too.
+        limit = self._session.capabilities.max_packet_bytes
+        limit = min(limit, self._max_bytes or limit)
+        envelopes, room = [], min(_MAX_BYTES, limit * 7 // 8 - _OTHER_BYTES)
         for signed in kept if self._is_known else ():
             shown = self._shown.get(signed.document.address())
             if signed.signatures and (shown is None or shown < signed.order_key):

@@ -220,7 +220,7 @@ class Worker(asyncio.BufferedProtocol):
         self._process.kill()
         status = await asyncio.to_thread(self._process.wait)
         output = self._child.last_output()
-        if output.strip() and not self._killed_for:
+        if output.strip() and (status or self.pending) and not self._killed_for:
             log.info("worker %d ended, and last printed: %s", self._process.pid, output.strip())
         failure = self._cause = self._killed_for or self._explain(status, output)
         pending, self.pending = self.pending, deque()

@@ -90,6 +90,7 @@ def test_spoiled_documents_have_no_effect_and_each_gives_an_event(fleet, tmp_pat
         ("setting_locked", {"admin": [thief.pub]}),
         ("setting_locked", {"username": "x", "password_file": "../../etc/shadow"}),
         ("bad_config", {"limits": {"max_job_bytes": -1}}),
+        ("bad_config", {"alpn": "\N{SNOWMAN}"}),  # the schema takes it, and `ssl` raises
         ("bad_config", {"streams": [{"topic": "#", "model": "m"}]}),
     ]:
         count, document = len(pi.events()), settings(groups=["evil"], **values)

@@ -1,5 +1,6 @@
 """Settings apply with no job lost, and requests need no shell."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rigs.admins import command, keys_in, managed, managed_by
+from modeldrop.config.stored_settings import SETTINGS_FILE, StoredSettings
+from modeldrop.device.storage.durable import write_copies
+from rigs.admins import Key, command, keys_in, managed, managed_by, settings, signed
 from rigs.broker import Mosquitto
 from rigs.fleet import COMMAND, X, clean_environment
 from rigs.load import Load
@@ -69,26 +72,68 @@ def test_settings_lose_no_job_and_last_through_a_start_with_no_network(fleet, ad
     # The broker has lost them all, and a change builds on what the device hands back.
     admin("configure", "--all", "--unset", "groups")
     pi.until(lambda: pi.status()["groups"] == ["g"])
-    assert "cameras/+" in admin("configure", "--all").stdout
+    shown = admin("configure", "--all")
+    assert "cameras/+" in shown.stdout and "the broker's word" in shown.stderr
+    forged = signed(settings(sequence=2**52, cpus=1), Key(fleet.key))
+    fleet.wire.publish("modeldrop/all/settings", forged, retain=True)
+    verified = ["configure", "--all", "--admin", admin.key.pub]
+    shown = admin(*verified)
+    assert "cpus" not in shown.stdout and "not signed by enough" in shown.stderr
+    assert "To replace them" in admin(*verified, "--set", "cpus=2", expect=1).stderr
     assert (
         "did you mean groups/g?"
         in admin("configure", "--group", "gg", "--set", "cpus=1", expect=1).stderr
     )
 
 
-def test_move_to_a_broker_that_does_not_echo_is_undone(fleet, admin, tmp_path, request):
+def test_move_to_a_broker_that_does_not_echo_is_undone(fleet, admin, affine, tmp_path, request):
     (tmp_path / "acl").write_text("topic readwrite modeldrop/devices/+/status\n")
     deaf = Mosquitto(tmp_path / "deaf", f"acl_file {tmp_path / 'acl'}")
     request.addfinalizer(deaf.stop)
-    pi = fleet.daemon("pi", admin.config + "health_interval_s = 2")
+    pi = fleet.daemon("pi", admin.config + 'health_interval_s = 2\ngroups = ["g"]')
+    fleet.push(affine(2), version="v2")
     failed = admin("configure", "--all", "--set", f"broker={deaf.url}", expect=1)
     assert "tried and undone" in failed.stderr and "check the ACL" in failed.stderr
     assert "pi-jobs" in deaf.log() and managed(pi)["settings"] == {}
+    assert "pi-restart" not in deaf.log(), "it left a session that takes the group's jobs"
     pi.kill()
     pi.start().until(lambda: managed(pi)["settings_problem"])
     assert deaf.log().count("as pi-jobs") == 1, "it tried again"
     admin("configure", "--all", "--unset", "broker")
     pi.until(lambda: not managed(pi)["settings_problem"])
+
+    # A trial that went down may have left the session that collects the group's jobs.
+    pi.kill()
+    write_copies(pi.state_dir / SETTINGS_FILE, StoredSettings(attempts=1))
+    pi.start(ready=False).until(lambda: "pi-restart" in pi.log().rpartition("is device pi")[2])
+
+
+def test_settings_under_which_a_model_does_not_load_are_undone(fleet, admin, affine):
+    pi = fleet.daemon("pi", admin.config + "max_packet_bytes = 12000")
+    fleet.push(affine(2), version="v2")
+    failed = admin("configure", "--all", "--set", "limits.load_timeout_s=0.0001", expect=1)
+    assert "tried and undone: m does not load" in failed.stderr
+    assert pi.ask("m")["model_version"] == "v2"
+
+    # The broker loses two documents, and the status has room to hand back only the small one.
+    large = settings("devices/pi", model={f"model-{n}": {"threads": 1} for n in range(400)})
+    fleet.wire.publish("modeldrop/devices/pi/settings", signed(large, admin.key))
+    pi.until(lambda: "devices/pi" in managed(pi)["settings_seen"])
+    for target in ("devices/pi", "all"):
+        fleet.wire.publish(f"modeldrop/{target}/settings", b"", retain=True)
+    pi.until(lambda: len(managed(pi)["held"]) == 1)
+
+
+def test_trial_that_a_power_cut_ends_is_not_blamed_for_a_missing_network(fleet, admin):
+    pi = fleet.daemon("pi", admin.config, start=False)
+    wanted = settings(broker=fleet.broker.url.replace("127.0.0.1", "localhost"))
+    stored = StoredSettings(seen={"all": signed(wanted, admin.key).decode()}, tried=(wanted,))
+    write_copies(pi.state_dir / SETTINGS_FILE, stored.model_copy(update={"attempts": 1}))
+    fleet.broker.stop()
+    pi.start(ready=False).until(lambda: "not in effect" in pi.log())
+    fleet.broker.start()
+    fleet.rejoin()
+    pi.until(lambda: managed(pi).get("settings") == {"all": wanted.sequence})
 
 
 def test_held_update_says_why_and_a_rollback_does_not_wait(fleet, admin, affine):
@@ -128,6 +173,9 @@ def test_log_has_a_workers_last_words_and_follows_and_the_doctor_answers(fleet, 
             os.kill(worker.pid, signal.SIGKILL)
             assert any(b"kernel \\x1b[31mfailed" in x for x in following.stdout)
             assert b"at rtsp://" in (line := next(following.stdout)) and b"hunter2" not in line
+            admin("restart", "--device", "pi")
+            since = itertools.takewhile(lambda x: b"is device pi" not in x, following.stdout)
+            assert any(b"asked for restart" in x for x in since), "it printed the old lines again"
         finally:
             following.kill()
     findings = json.loads(admin("doctor", "--remote", "pi", "--json").stdout)["findings"]

@@ -23,7 +23,8 @@ _MIN_SECRET_CHARS = 4
 class LogRing(logging.Handler):
     """The daemon logs no secret itself. But it quotes what workers and FFmpeg print."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
+    def __init__(self, lines: Iterable[str] = (), cursor: str = "") -> None:
+        """It goes on from what `after` gave in the run before a restart."""
         super().__init__()
         self.lines: deque[str] = deque()
         self._run, self._count, self._chars = secrets.token_hex(4), 0, 0
@@ -33,6 +34,9 @@ class LogRing(logging.Handler):
         self.setFormatter(formatter)
         for line in lines:
             self._add(line)
+        if cursor:
+            self._run, _, count = cursor.partition(":")
+            self._count = int(count)
 
     def hide_secrets_of(self, config: Config) -> None:
         found = [urlsplit(address.place).password for address in config.source_addresses()]
@@ -52,7 +56,7 @@ class LogRing(logging.Handler):
             self._add(printable(line)[:MAX_LINE_CHARS])
 
     def after(self, cursor: str) -> tuple[list[str], str]:
-        """The lines since `cursor`, or all if it is another run's, and the cursor after them."""
+        """The lines since `cursor`, or all if it is from before a crash, and the next cursor."""
         run, _, count = cursor.partition(":")
         assert self.lock
         with self.lock:

@@ -38,7 +38,7 @@ class Management:
             why = "credentials_dir holds the state folder: name a folder with credentials only"
             raise Rejected(Code.BAD_CONFIG, why)
         handover = Handover.receive()
-        self._ring = LogRing(handover.lines)
+        self._ring = LogRing(handover.lines, handover.cursor)
         logging.getLogger().addHandler(self._ring)
         chain, problems = load_chain(load_admins(config), state_dir)
         self._settings = DeviceSettings(config, device, state_dir, with_credentials, chain.admins)
@@ -48,7 +48,8 @@ class Management:
         self._keys = DeviceKeys(chain, daemon, state_dir, self._changed)
         self._requests = Requests(daemon, state_dir, self._ring, self._restart)
         self._group_jobs = GroupJobs(daemon, handover.collected)
-        self._trial: Config | None = None
+        self._serving, self._trial = handover.serving, False
+        self._next_config: Config | None = None
         self._targets: set[str] = set()
         self._last: tuple[object, str, bytes] | None = None
         self._follow_config()
@@ -64,26 +65,35 @@ class Management:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keys.run())
-                group.create_task(self._settings.run(self.daemon, self._restart))
-                group.create_task(self._group_jobs.resume())
+                group.create_task(self._settings.run(self.daemon, self._restart, self._serving))
+                group.create_task(self._group_jobs.resume(self._settings.was_interrupted))
         finally:
             await self._requests.stop()
 
     def restart_if_due(self) -> None:
         """Call it when the daemon has stopped. If a restart is due, it does not return."""
         if self.daemon.restarting:
-            trial, collected = self._trial is not None, self._group_jobs.collected
-            Handover(trial=trial, collected=collected, lines=tuple(self._ring.lines)).restart()
+            lines, cursor = self._ring.after("")
+            Handover(
+                trial=self._trial,
+                collected=self._group_jobs.collected,
+                serving=self._serving,
+                lines=tuple(lines),
+                cursor=cursor,
+            ).restart()
 
-    def _restart(self, trial: Config | None = None) -> None:
+    def _restart(self, config: Config | None = None, trial: bool = False) -> None:
+        """`config` is the one that the next run will have, if that is another."""
         if not self.daemon.stopping.is_set():
-            self._trial, self.daemon.restarting = trial, True
+            models = self.daemon.snapshots().items()
+            self._serving = tuple(name for name, m in models if m.installed and not m.load_error)
+            self._next_config, self._trial, self.daemon.restarting = config, trial, True
             self.daemon.stopping.set()
 
     async def _before_stop(self) -> None:
         # What is collected on a broker that we leave would never be run.
         now = self.daemon.host.config
-        then = self._trial or now
+        then = self._next_config or now
         stays = self.daemon.intake.own.endpoint in then.brokers() and then.prefix == now.prefix
         if self.daemon.restarting and stays:
             await self._group_jobs.collect()

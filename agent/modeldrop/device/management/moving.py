@@ -1,11 +1,12 @@
-"""Trying other brokers or another login, and telling the old broker where the device went."""
+"""Trying settings that need a restart, and telling the old broker where the device went."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
+from modeldrop.aio import wait_for
 from modeldrop.config.settings import Config
 from modeldrop.device.daemon import Daemon
 from modeldrop.device.jobs.mqtt_source import client_id
@@ -22,9 +23,9 @@ _REFUSED_S = 3.0
 _ATTEMPTS, _PAUSE_S = 3, 0.5
 
 
-async def check_new_brokers(daemon: Daemon, config: Config) -> None:
-    """Raises if a new broker takes no connection, which spares the device two restarts."""
-    present = {daemon.updates.endpoint, daemon.intake.own.endpoint}
+async def check_brokers(daemon: Daemon, config: Config) -> None:
+    """Raises if its brokers take no connection, which spares the device two restarts."""
+    present = {each.endpoint for each in (daemon.updates, daemon.intake.own) if each.link}
     for updates in (True, False) if config.update_broker else (True,):
         if not present.intersection(config.brokers(updates=updates)):
             async with _visit(config, daemon.host.device, updates):
@@ -43,6 +44,14 @@ async def hear_own_probe(daemon: Daemon) -> None:
         if time.monotonic() > ends:
             raise error
         await asyncio.sleep(0.05)
+
+
+async def load_again(daemon: Daemon, models: Collection[str]) -> None:
+    """Raises if one of them fails to load. One that is only slow does not hold up the trial."""
+    await wait_for(daemon.loaded, TRIAL_S)
+    for name, model in daemon.snapshots().items():
+        if name in models and (error := model.load_error):
+            raise Rejected(error.code, f"{name} does not load with them: {error.detail}")
 
 
 async def leave_notice(daemon: Daemon, before: Config) -> None:

@@ -33,7 +33,10 @@ class Handover(Schema):
     """Whether to start on the settings that are being tried."""
     collected: tuple[str, ...] = ()
     """The filters of the session that collects groups' jobs."""
+    serving: tuple[str, ...] = ()
+    """The models that took jobs. Settings under which one of them cannot load are undone."""
     lines: tuple[str, ...] = ()
+    cursor: str = ""
 
     @classmethod
     def receive(cls) -> Self:
@@ -66,11 +69,10 @@ class GroupJobs:
 
     async def collect(self) -> None:
         """Call it before the device leaves its groups."""
-        session, intake = self._session, self._daemon.intake
-        # On MQTT 3.1.1 a session never expires, and would take its share for ever if we died.
-        if not (intake.shared_filters and intake.own.link and intake.own.link.v5):
+        session = self._session
+        if not (filters := self._to_collect()):
             return
-        self.collected = tuple({*self.collected, *intake.shared_filters})
+        self.collected = tuple({*self.collected, *filters})
         session.hold_acks()
         session.subscribe(self.collected)
         self._daemon.run_session(session)
@@ -78,14 +80,18 @@ class GroupJobs:
             async with asyncio.timeout(_TIMEOUT_S):
                 await session.settled()
 
-    async def resume(self) -> None:
-        """Once the device is back in its groups, run what was collected and collect no more."""
-        if not self.collected:
+    async def resume(self, interrupted: bool) -> None:
+        """Once the device is back in its groups, run what was collected and collect no more.
+
+        After a restart that was `interrupted`, the session may exist although nobody told us.
+        """
+        if not (self.collected or interrupted):
             return
         daemon, session = self._daemon, self._session
         await daemon.loaded.wait()
         await daemon.intake.groups_joined()
-        if not daemon.stopping.is_set():
+        self.collected = self.collected or self._to_collect()
+        if self.collected and not daemon.stopping.is_set():
             daemon.intake.sessions.append(session)
             daemon.run_session(session)
             await session.settled()
@@ -93,6 +99,12 @@ class GroupJobs:
                 session.unsubscribe(self.collected)
                 await session.settled()
                 self.collected = self.collected if daemon.stopping.is_set() else ()
+
+    def _to_collect(self) -> tuple[str, ...]:
+        # On MQTT 3.1.1 a session never expires, and would take its share for ever if we died.
+        intake = self._daemon.intake
+        links = (session.link for session in intake.sessions)
+        return tuple(intake.shared_filters) if any(link and link.v5 for link in links) else ()
 
     def _arrived(self, message: Message) -> None:
         address = self._topics.parse(message.topic)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from modeldrop.device.management import moving
 from modeldrop.device.storage.durable import on_disk, write_copies
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.management import Settings, settings_address
+from modeldrop.protocol.redaction import redacted
 from modeldrop.protocol.signed import Signed
 from modeldrop.protocol.status import Problem
 from modeldrop.protocol.trust import Admins
@@ -63,6 +64,8 @@ class DeviceSettings:
         self._seen = dict(self._stored.seen)
         self.in_effect: Layers = ()
         self._on_trial = False
+        self.was_interrupted = bool(self._stored.attempts and not self._stored.failure)
+        """Whether the last run left a trial with no verdict."""
         self._due = asyncio.Event()
         self.follow(admins)
 
@@ -70,17 +73,20 @@ class DeviceSettings:
         """Build the daemon on the first of the trial's, the good and no settings that works."""
         if trial:
             try:
-                daemon = build(self._config_of(self._stored.tried))
+                with _refusing_odd_values():
+                    daemon = build(self._config_of(self._stored.tried))
             except ModeldropError as error:
                 self._stored = self._changed(failure=_problem(error))
             else:
                 self.in_effect, self._on_trial = self._stored.good, True
+                self.was_interrupted = False
                 return daemon
+        if not self._stored.good:
+            return build(self._config_of(()))
         try:
-            daemon = build(self._config_of(self._stored.good, skip_locked=True))
+            with _refusing_odd_values():
+                daemon = build(self._config_of(self._stored.good, skip_locked=True))
         except ModeldropError as error:
-            if not self._stored.good:
-                raise
             log.error("the stored settings are left out: %s", error, extra={"code": error.code})
             return build(self._config_of(()))
         self.in_effect = self._stored.good
@@ -117,34 +123,48 @@ class DeviceSettings:
         why = "are in effect, and were signed by an admin who is removed: run `configure` again"
         return [Problem(code=Code.KEY_REVOKED, detail=f"{s.address()} {why}") for s in orphans]
 
-    async def run(self, daemon: Daemon, restart: Callable[[Config | None], None]) -> None:
-        """Until cancelled. `restart` takes the config to try, or None to go back."""
-        if self._on_trial and not await self._passes_trial(daemon):
-            return restart(None)
+    async def run(
+        self, daemon: Daemon, restart: Callable[[Config, bool], None], served: Collection[str]
+    ) -> None:
+        """Until cancelled. `restart` takes the next run's config, and whether that is a trial.
+
+        `served` names the models that took jobs in the last run.
+        """
+        if self._on_trial and not await self._passes_trial(daemon, served):
+            return restart(self._last_good(), False)
+        may_pass = was_offline = False
+
+        def retry_once_connected() -> None:
+            if may_pass and was_offline and daemon.updates.link:
+                self._due.set()
+
+        daemon.listeners.append(retry_once_connected)
         while True:
             await asyncio.sleep(_GATHER_S)
             self._due.clear()
-            disk_failed = False
+            may_pass, was_offline = False, not daemon.updates.link
             try:
                 if config := await self._apply(daemon):
-                    return restart(config)
+                    return restart(config, True)
                 self.problem = None
             except ModeldropError as error:
-                disk_failed = error.code in (Code.NO_SPACE, Code.DISK_ERROR)
+                was_offline |= not daemon.updates.link
+                may_pass = was_offline or error.code in (Code.NO_SPACE, Code.DISK_ERROR)
                 if not self._due.is_set() and self.problem != _problem(error):
                     self.problem = _problem(error)
                     why = f"the new settings are not in effect: {error}"
                     daemon.events.managed("settings", why, error.code)
             daemon.presence.status.changed()
-            await wait_for(self._due, _RETRY_S if disk_failed else None)
+            await wait_for(self._due, _RETRY_S if may_pass else None)
 
     async def _apply(self, daemon: Daemon) -> Config | None:
         """Gives the config to restart with, if the settings need a restart."""
         await self._save(seen=dict(self._seen))
         known = {s.target: s for s in self._stored.good}
         known |= {target: signed.document for target, signed in self.verified.items()}
-        wanted, stored = tuple(addressed_to(self._base, self._device, known)), self._stored
-        config = self._config_of(wanted)
+        with _refusing_odd_values():
+            wanted, stored = tuple(addressed_to(self._base, self._device, known)), self._stored
+            config = self._config_of(wanted)
         if wanted == self.in_effect or daemon.stopping.is_set():
             return None
         attempts = stored.attempts if wanted == stored.tried else 0
@@ -152,25 +172,34 @@ class DeviceSettings:
             raise Rejected(stored.failure.code, stored.failure.detail)
         if attempts >= MAX_ATTEMPTS:
             raise Rejected(Code.KEEPS_RESTARTING, _INTERRUPTED)
-        _check_usable(config)
-        await self._save(tried=wanted, attempts=attempts + 1, failure=None)
-        if daemon.needs_restart_for(config):
+        with _refusing_odd_values():
+            _check_usable(config)
+        if needs_restart := daemon.needs_restart_for(config):
             daemon.presence.status.changed()
+            link = daemon.updates.link
             try:
-                await moving.check_new_brokers(daemon, config)
+                with _refusing_odd_values():
+                    await moving.check_brokers(daemon, config)
             except ModeldropError as error:
-                await self._save(failure=_problem(error))
+                # Without a network, as after a power cut, the settings are not to blame.
+                if link and daemon.updates.link:
+                    await self._save(tried=wanted, attempts=attempts + 1, failure=_problem(error))
                 raise
+            if self._due.is_set():  # newer settings may have taken these back
+                return None
+        await self._save(tried=wanted, attempts=attempts + 1, failure=None)
+        if needs_restart:
             return config
         if not daemon.stopping.is_set():
             daemon.reconfigure(config)
             await self._commit(daemon)
         return None
 
-    async def _passes_trial(self, daemon: Daemon) -> bool:
-        before = self._stored.good
+    async def _passes_trial(self, daemon: Daemon, served: Collection[str]) -> bool:
+        before = self._last_good()
         try:
             await moving.hear_own_probe(daemon)
+            await moving.load_again(daemon, served)
             await self._commit(daemon)
         except ModeldropError as error:
             undone = Problem(code=error.code, detail=f"they were tried and undone: {error}")
@@ -178,8 +207,7 @@ class DeviceSettings:
             with contextlib.suppress(Unavailable):
                 await self._save(failure=undone)
             return False
-        with contextlib.suppress(Rejected):
-            await moving.leave_notice(daemon, self._config_of(before, skip_locked=True))
+        await moving.leave_notice(daemon, before)
         return True
 
     async def _commit(self, daemon: Daemon) -> None:
@@ -188,6 +216,11 @@ class DeviceSettings:
         names = ", ".join(layer.target for layer in self.in_effect)
         daemon.events.managed("settings", f"the settings of {names} are in effect")
         self.on_change()
+
+    def _last_good(self) -> Config:
+        with contextlib.suppress(Rejected), _refusing_odd_values():
+            return self._config_of(self._stored.good, skip_locked=True)
+        return self._config_of(())
 
     def _config_of(self, layers: Sequence[Settings], skip_locked: bool = False) -> Config:
         return self._with_credentials(overlaid(self._base, layers, skip_locked=skip_locked))
@@ -199,6 +232,21 @@ class DeviceSettings:
         if (stored := self._changed(**changes)) != self._saved:
             await on_disk(lambda: write_copies(self._path, stored))
         self._stored = self._saved = stored
+
+
+@contextlib.contextmanager
+def _refusing_odd_values() -> Iterator[None]:
+    """A library may raise anything for a value that the schema lets through.
+
+    The settings are on disk by then, so the daemon would fail in the same way at every start.
+    """
+    try:
+        yield
+    except ModeldropError:
+        raise
+    except Exception as error:
+        why = redacted(f"a value cannot be used: {type(error).__name__}: {error}")
+        raise Rejected(Code.BAD_CONFIG, why) from None
 
 
 def _check_usable(config: Config) -> None:

@@ -146,4 +146,4 @@ class Notifier:
 
 
 def _more_time(seconds: float) -> str:
-    return f"EXTEND_TIMEOUT_USEC={round((seconds + _SLACK_S) * 1e6)}"
+    return f"EXTEND_TIMEOUT_USEC={round(min(seconds + _SLACK_S, 1e9) * 1e6)}"
