@@ -90,7 +90,7 @@ async def _serve(
         if config.admin:
             from modeldrop.device.management.manager import Management
 
-            management = Management(config, device, state_dir, with_credentials, build)
+            management = Management(config, device, state_dir, with_credentials, build, read_config)
         daemon = management.daemon if management else build(with_credentials(config))
         daemon.presence.problems += problems
         log.info("modeldrop %s is device %s, with its state in %s", __version__, device, state_dir)

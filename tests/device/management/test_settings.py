@@ -180,5 +180,8 @@ def test_log_has_a_workers_last_words_and_follows_and_the_doctor_answers(fleet, 
             following.kill()
     findings = json.loads(admin("doctor", "--remote", "pi", "--json").stdout)["findings"]
     assert any(fleet.broker.url in str(finding) for finding in findings)
+    Path(f"{fleet.key}.pub").write_text("spoiled")
+    for change in (["restart"], ["configure", "--set", "cpus=1"]):
+        assert "would not start again" in admin(*change, "--device", "pi", expect=1).stderr
     pi.stop()
     assert "is stopped" in admin("logs", "--device", "pi", "--timeout", "0.1", expect=3).stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modeldrop.config.admins import load_admins
 from modeldrop.config.settings import Config
-from modeldrop.device.daemon import Daemon
+from modeldrop.device.daemon import Daemon, trusted_keys
 from modeldrop.device.management.keys import DeviceKeys, load_chain
 from modeldrop.device.management.log_ring import LogRing
 from modeldrop.device.management.requests import Requests
@@ -33,11 +33,12 @@ class Management:
         state_dir: Path,
         with_credentials: Callable[[Config], Config],
         build: Callable[[Config, trust.Chain], Daemon],
+        read_config: Callable[[], Config],
     ) -> None:
         if config.credentials_dir and state_dir.is_relative_to(config.credentials_dir):
             why = "credentials_dir holds the state folder: name a folder with credentials only"
             raise Rejected(Code.BAD_CONFIG, why)
-        handover = Handover.receive()
+        self._read_config, handover = read_config, Handover.receive()
         self._ring = LogRing(handover.lines, handover.cursor)
         logging.getLogger().addHandler(self._ring)
         chain, problems = load_chain(load_admins(config), state_dir)
@@ -46,14 +47,14 @@ class Management:
         self._device, self._topics = device, Topics(daemon.host.config.prefix)
         # The keys are subscribed to first, so that a revocation arrives ahead of what it forbids.
         self._keys = DeviceKeys(chain, daemon, state_dir, self._changed)
-        self._requests = Requests(daemon, state_dir, self._ring, self._restart)
+        self._requests = Requests(daemon, state_dir, self._ring, self._check_start, self._restart)
         self._group_jobs = GroupJobs(daemon, handover.collected)
         self._serving, self._trial = handover.serving, False
         self._next_config: Config | None = None
         self._targets: set[str] = set()
         self._last: tuple[object, str, bytes] | None = None
         self._follow_config()
-        self._settings.on_change = self._changed
+        self._settings.on_change, self._settings.check_start = self._changed, self._check_start
         daemon.handlers |= dict.fromkeys(("trust", "settings", "requests"), self._arrived)
         daemon.before_stop = self._before_stop
         daemon.presence.problems += problems
@@ -81,6 +82,14 @@ class Management:
                 lines=tuple(lines),
                 cursor=cursor,
             ).restart()
+
+    def _check_start(self) -> None:
+        """Raises if the board's own files have been spoiled since the daemon read them."""
+        try:
+            trusted_keys(config := self._read_config())
+            load_admins(config)
+        except Rejected as error:
+            raise Rejected(error.code, f"the daemon would not start again: {error}") from None
 
     def _restart(self, config: Config | None = None, trial: bool = False) -> None:
         """`config` is the one that the next run will have, if that is another."""

@@ -36,8 +36,14 @@ class Requests:
     """Owns the nonce. Each accepted request changes it, and so does each start."""
 
     def __init__(
-        self, daemon: Daemon, state_dir: Path, ring: LogRing, restart: Callable[[], None]
+        self,
+        daemon: Daemon,
+        state_dir: Path,
+        ring: LogRing,
+        check_start: Callable[[], None],
+        restart: Callable[[], None],
     ) -> None:
+        self._check_start = check_start
         self.nonce = secrets.token_hex(16)
         self._daemon, self._state_dir, self._ring, self._restart = daemon, state_dir, ring, restart
         self._device, self._topics = daemon.host.device, Topics(daemon.host.config.prefix)
@@ -90,6 +96,7 @@ class Requests:
 
         try:
             if request.action == RESTART:
+                self._check_start()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(send((), last=True), 5)
                 self._restart()

@@ -56,6 +56,8 @@ class DeviceSettings:
         self.verified: dict[str, Signed[Settings]] = {}
         """Those that it has seen and that today's admins signed, by target."""
         self.on_change: Callable[[], None] = lambda: None
+        self.check_start: Callable[[], None] = lambda: None
+        """Raises if the daemon would not come back from a restart."""
         self._base, self._device, self._path = base, device, state_dir / SETTINGS_FILE
         self._with_credentials, self._admins = with_credentials, Admins({}, 1)
         copies = read_copies(self._path, StoredSettings)
@@ -175,6 +177,7 @@ class DeviceSettings:
         with _refusing_odd_values():
             _check_usable(config)
         if needs_restart := daemon.needs_restart_for(config):
+            self.check_start()
             daemon.presence.status.changed()
             link = daemon.updates.link
             try:
