@@ -6,7 +6,9 @@ import urllib.request
 import pytest
 
 from modeldrop import DeploymentError
+from rigs.broker import Mosquitto
 from rigs.fleet import COMMAND, clean_environment
+from rigs.load import Load
 from rigs.simulated import Simulated
 from rigs.waiting import until
 
@@ -89,3 +91,14 @@ def failure():
         return caught.value
 
     return catch
+
+
+@pytest.fixture
+def busy(fleet):
+    """A daemon, and a way to send it jobs on a second broker, which outlasts the fleet's."""
+    jobs = Mosquitto(fleet.folder / "jobs-broker")
+    try:
+        daemon = fleet.daemon("busy", f'update_broker = "{fleet.broker.url}"', broker=jobs.url)
+        yield daemon, lambda: Load(jobs.port, "busy", "m", window=1)
+    finally:
+        jobs.stop()

@@ -6,8 +6,20 @@ from dataclasses import replace
 
 from modeldrop.fleet.broker.rights import require_rights
 from modeldrop.fleet.deploy import preflight, publish
-from modeldrop.fleet.deploy.confirm import Confirmation, Outcome, Repair, Waiting, all_confirmed
-from modeldrop.fleet.deploy.context import DeployContext, rollback_command, wait_for_a_device
+from modeldrop.fleet.deploy.confirm import (
+    Confirmation,
+    DeploymentError,
+    Outcome,
+    Repair,
+    Waiting,
+    all_confirmed,
+)
+from modeldrop.fleet.deploy.context import (
+    DeployContext,
+    rollback_command,
+    wait_for_a_device,
+    wait_for_held,
+)
 from modeldrop.fleet.deploy.options import DeploymentOptions
 from modeldrop.fleet.release.build import ReleaseInputs
 from modeldrop.fleet.rollout import steps
@@ -16,6 +28,11 @@ from modeldrop.fleet.unpublished import write_or_plan
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment, Gates, is_superseded
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.topics import PROBE
+
+_NAME_A_RELEASE = (
+    "Name a version that `history` lists (--to), push the release that you want, or name the key "
+    "that signed it (--trust)"
+)
 
 
 async def publish_and_confirm(
@@ -97,6 +114,54 @@ async def rollback(ctx: DeployContext, version: str | None, pin: bool, waiting: 
     if version is None and waiting.until and ctx.mode.publishes:
         await wait_for_a_device(ctx, waiting.timeout_s)
     deployments = [_going_back(one, version, pin) for one in ctx.each()]
+    _check_targets_agree(ctx, deployments)
+    try:
+        return await _send_back(ctx, deployments, waiting)
+    except DeploymentError as error:
+        if version is not None:
+            raise
+        deployments = await _going_back_again(ctx, deployments, pin, error)
+    return await _send_back(ctx, deployments, waiting)
+
+
+async def _going_back_again(
+    ctx: DeployContext, sent: Sequence[Deployment], pin: bool, error: DeploymentError
+) -> list[Deployment]:
+    """A restored broker may show devices as online before they are back with what it has lost."""
+    await wait_for_held(ctx)
+    differences = ctx.view.differences(ctx.signer.trusted, ctx.model)
+    if unverified := ctx.unverified_differences():
+        why = f"{unverified[0]}, which stays in service. {_NAME_A_RELEASE}"
+        raise DeploymentError(Code.CONFLICT, why, error.outcome)
+    if not (lost := {d.target: d for d in differences if d.target in ctx.targets and d.claim}):
+        raise error
+    for difference in lost.values():
+        ctx.note(f"{difference}, which it had lost; this now goes back from that")
+    try:
+        return [
+            _going_back(one, None, pin) if one.target in lost else deployment
+            for one, deployment in zip(ctx.each(), sent, strict=True)
+        ]
+    except Rejected as refusal:
+        raise DeploymentError(refusal.code, refusal.message, error.outcome) from None
+
+
+def _check_targets_agree(ctx: DeployContext, deployments: Sequence[Deployment]) -> None:
+    first: dict[str, Deployment] = {}
+    for d in deployments:
+        for device in ctx.view.addressed(d.target):
+            if (other := first.setdefault(device.name, d)).release != d.release:
+                raise Rejected(
+                    Code.CONFLICT,
+                    f"nothing was published: {device.name} would go back to version "
+                    f"{other.version} by {other.target}, and to {d.version} by {d.target}. Roll "
+                    "back one target at a time, or name a version (--to)",
+                )
+
+
+async def _send_back(
+    ctx: DeployContext, deployments: Sequence[Deployment], waiting: Waiting
+) -> Outcome:
     if ctx.online and ctx.view.differences(ctx.signer.trusted, ctx.model):
         await asyncio.gather(*(_note_lost_files(ctx, each) for each in deployments))
     return await send(ctx, deployments, waiting)
@@ -127,12 +192,12 @@ def _going_back(ctx: DeployContext, version: str | None, pin: bool) -> Deploymen
         raise Rejected(
             Code.CONFLICT,
             f"nothing was published, since the release before the one that serves is not known. "
-            f"{differences[0]}. Name a version that `history` lists (--to), push the release that "
-            "you want, or name the key that signed it (--trust)",
+            f"{differences[0]}. {_NAME_A_RELEASE}",
         )
     unfinished, current, builder = steps.Steps.read(ctx), ctx.wanted().deployment, ctx.builder()
     if version is None:
         _check_no_halt_is_meant(ctx, unfinished, current)
+        builder = builder if ctx.mode.outrank else builder.next_after(ctx.view, ctx.signer)
     # A version that is asked for by name may be the present one, which ends a rollout or pins it.
     history = [
         past

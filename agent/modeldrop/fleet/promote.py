@@ -19,7 +19,7 @@ async def promote(
     allow_interface_change: bool,
     how: Waiting | run.RolloutOptions,
 ) -> Outcome:
-    if canary in (ctx.target, *ctx.more_targets):
+    if canary in ctx.targets:
         raise Rejected(Code.BAD_INPUT, f"{canary} cannot be promoted to itself")
     ctx.view.require_complete()
     source = replace(ctx, target=canary, more_targets=())

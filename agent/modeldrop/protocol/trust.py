@@ -5,7 +5,7 @@ version expires, since a board may have no clock.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -49,15 +49,19 @@ class Admins:
         return cls({key_id(key): key for key in keys}, threshold)
 
     def verify(self, kind: type[D], envelope: bytes, address: str) -> Signed[D]:
+        signed = self.verify_signatures(kind, envelope, address)
+        signed.document.check_supported()
+        return signed
+
+    def verify_signatures(self, kind: type[D], envelope: bytes, address: str) -> Signed[D]:
+        """It passes a document that only a later modeldrop can obey."""
         keys = {name: TrustedKey(key, signatures=self.threshold) for name, key in self.keys.items()}
         try:
-            signed = verify_document(kind, envelope, address=address, keys=keys)
+            return verify_document(kind, envelope, address=address, keys=keys)
         except Rejected as error:
             if error.code == Code.UNTRUSTED_KEY:
                 raise Rejected(error.code, f"{error} as an admin") from None
             raise
-        signed.document.check_supported()
-        return signed
 
 
 class ReleaseKey(Schema):
@@ -101,6 +105,12 @@ class FleetKeys(Document):
 
     def admin_keys(self) -> Admins:
         return Admins.of([decode_public_key(key) for key in self.admins], self.threshold)
+
+    def release_keys(self, own: TrustedKeys, revoked: Collection[str]) -> dict[str, TrustedKey]:
+        """A board's `own` entry for a key outranks the fleet's, unless the key is revoked."""
+        added = (entry.trusted() for entry in self.keys)
+        keys = {key_id(key.public): key for key in added} | dict(own)
+        return {name: key for name, key in keys.items() if name not in revoked}
 
 
 def address_of(version: int) -> str:
@@ -173,7 +183,4 @@ class Chain:
         return {signed.document.version: envelope_of(signed) for signed in self.versions}
 
     def release_keys(self, own: TrustedKeys) -> dict[str, TrustedKey]:
-        """A board's `own` entry for a key outranks the fleet's, unless the key is revoked."""
-        added = (entry.trusted() for entry in (self.latest.keys if self.latest else ()))
-        keys, revoked = {key_id(key.public): key for key in added} | dict(own), self.revoked
-        return {name: key for name, key in keys.items() if name not in revoked}
+        return self.latest.release_keys(own, self.revoked) if self.latest else dict(own)

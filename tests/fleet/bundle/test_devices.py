@@ -8,7 +8,6 @@ from modeldrop.fleet.bundle.file import open_bundle
 from modeldrop.protocol.errors import Rejected
 from rigs.admins import command, managed, managed_by
 from rigs.bundles import Key, actions, imported, run
-from rigs.load import Load
 from rigs.operating import retained
 
 
@@ -22,20 +21,23 @@ def downloads(*daemons):
     ]
 
 
-def lose_the_brokers_data(fleet, *daemons):
+def lose_the_brokers_data(fleet, *daemons, meanwhile=lambda: None):
     fleet.broker.stop()
+    meanwhile()
     fleet.broker.start()
     fleet.rejoin()
     topics = {f"devices/{daemon.name}/models/m" for daemon in daemons}
     daemons[0].until(lambda: topics <= retained(fleet, "devices/+/models/m").keys())
 
 
-def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet, affine, tmp_path):
-    pi, pinned = fleet.daemon("pi"), fleet.daemon("pinned")
+def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(
+    fleet, busy, affine, tmp_path
+):
+    pi, (pinned, jobs) = fleet.daemon("pi"), busy
     url, backup, older = fleet.broker.url, tmp_path / "backup.tar", tmp_path / "older.tar"
     fleet.push(affine(1), version="1")
     run("export", "-o", older, "--broker", url)
-    fleet.push(affine(2), version="2", to="devices/pinned", pin=True)
+    fleet.push(affine(2), version="2", to="devices/busy", pin=True)
     fleet.push(affine(3), version="3")
     run("export", "-o", backup, "--broker", url)
     before, blobs = documents(fleet), retained(fleet, "blobs/m/+")
@@ -43,18 +45,20 @@ def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet
     files = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/state/models/m/files/*")}
     began = downloads(pi, pinned)
 
-    lose_the_brokers_data(fleet, pi, pinned)
-    assert actions(imported(url, older)) == {"m on all": "outdated"} and not documents(fleet)
-    with Load(fleet.broker.port, "pinned", "m") as load:
+    with jobs() as load:
         load.progress()
+        lose_the_brokers_data(fleet, pi, pinned, meanwhile=load.progress)
+        done = run("import", older, "--broker", url, "--json")
+        assert actions(json.loads(done.stdout)) == {"m on all": "outdated"}
+        assert "the broker stays behind its devices" in done.stderr and not documents(fleet)
         result = imported(url, backup, "--min-devices", 2)
         load.progress()
     assert not load.errors() and len(load.answers) == load.sent
     assert {answer["model_version"] for answer in load.answers.values()} == {"2"}
     assert {(d["device"], d["address"], d["state"]) for d in result["devices"]} == {
         ("pi", "m on all", "done"),
-        ("pinned", "m on all", "pinned"),
-        ("pinned", "m on devices/pinned", "done"),
+        ("busy", "m on all", "pinned"),
+        ("busy", "m on devices/busy", "done"),
     }
     assert (documents(fleet), retained(fleet, "blobs/m/+")) == (before, blobs)
     assert [daemon.workers() for daemon in (pi, pinned)] == workers
@@ -63,7 +67,7 @@ def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(fleet
 
     # The history came back too, with its files.
     fleet.client.rollback("m", key=fleet.key, to="all")
-    assert (pi.serving("m"), pinned.ask("m")["model_version"]) == ("1", "2")
+    assert (pi.serving("m"), pinned.serving("m")) == ("1", "2")
 
 
 def test_a_release_is_built_with_no_key_signed_by_two_and_published_by_a_third(

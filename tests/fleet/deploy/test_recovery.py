@@ -1,6 +1,7 @@
 """Commands after a broker has lost its data or was restored, as docs/recovery.md describes."""
 
 import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from modeldrop.fleet.deploy import draft
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.signing import sign
 from rigs import released
-from rigs.operating import deployments, retained, states, until_served
+from rigs.operating import deployments, retained, states, touched, until_served
 from rigs.waiting import until
 
 YEAR_MS = 365 * 86_400_000
@@ -31,6 +32,15 @@ def restart(fleet, database=None):
     broker.start()
     fleet.rejoin()
     return saved
+
+
+def saved_now(fleet):
+    """A backup of the running broker, in which its devices are online."""
+    store = fleet.broker.folder / "mosquitto.db"
+    store.unlink(missing_ok=True)
+    fleet.broker.process.send_signal(signal.SIGUSR1)
+    until(store.exists)  # Mosquitto writes another file, and renames it
+    return store.read_bytes()
 
 
 def until_back(fleet, *names, holding=False):
@@ -88,6 +98,28 @@ def test_rollback_after_a_restore_goes_back_from_what_serves(fleet, simulate, af
     assert "the broker has version 4.0, but a" in said and "version 13" in said
     assert "lacks the files of version 12" in said
     assert deployments(fleet)["all"]["rollback"] is True
+
+
+def test_rollback_is_not_misled_by_a_backup_that_shows_devices_as_online(fleet, simulate, affine):
+    restart(fleet)
+    boards = simulate("a")
+    fleet.push(affine(2), version="2.0")
+    fleet.push(affine(4), version="4.0")
+    backup = saved_now(fleet)
+    fleet.push(affine(12), version="12")
+    fleet.push(affine(13), version="13")
+    boards.stop()
+    restart(fleet, backup)
+    assert fleet.client.status()["a"].state == "online"
+
+    with ThreadPoolExecutor() as pool:
+        going_back = pool.submit(fleet.client.rollback, "m", key=fleet.key, to="all")
+        until(lambda: deployments(fleet)["all"]["version"] == "2.0")
+        fleet.wire.messages.clear()
+        simulate("a")
+        outcome = going_back.result()
+    assert outcome.version == "12" and states(outcome) == {"a": "done"}
+    assert touched(fleet, "12") == ["a"] and not touched(fleet, "2.0")
 
 
 def test_versions_pins_and_a_wrong_clock_outlast_the_brokers_disk(

@@ -37,6 +37,10 @@ def test_every_named_target_is_reached_or_none(fleet, simulate, affine, failure,
     late = failure(fleet.push, affine(3), version="v2", to=[*to, "devices/later"], timeout=0)
     assert late.outcome.state == "unconfirmed"
     until_served(fleet, {"a": "v1", "b": "v2", "c": "v1", "d": "v2"})
+    fleet.push(affine(4), version="v3", to="groups/cameras")
+    fleet.push(affine(2), version="v1", to="devices/b")
+    with pytest.raises(Rejected, match="b would go back to version v3 by devices/b, and to v2"):
+        fleet.client.rollback("m", key=fleet.key, to=["devices/b", "groups/cameras"])
     gone = fleet.client.remove("m", key=fleet.key, to=["devices/c", "devices/d"])
     assert states(gone) == {"c": "done", "d": "done"}
 

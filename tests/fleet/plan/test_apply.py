@@ -8,8 +8,7 @@ import pytest
 
 from modeldrop.config.keys import generate_key
 from modeldrop.fleet.deploy import preflight, publish
-from rigs import models
-from rigs.load import Load
+from rigs import models, released
 from rigs.operating import deployments, retained, touched, until_served, versions
 from rigs.waiting import until
 
@@ -17,9 +16,10 @@ PIN = {"pin": True}
 WAVES = {"waves": [1, "100%"]}
 
 
-def lose_data(fleet, *names):
+def lose_data(fleet, *names, meanwhile=lambda: None):
     """A stock Mosquitto keeps nothing over a restart. Returns once the devices have reported."""
     fleet.broker.stop()
+    meanwhile()
     fleet.said.clear()
     fleet.broker.start()
     fleet.rejoin()
@@ -89,13 +89,13 @@ def test_narrower_entries_win_whatever_was_applied_before(
 
 
 def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeated(
-    fleet, simulate, command, describe
+    fleet, busy, simulate, command, describe
 ):
-    pi = fleet.daemon("pi")
+    pi, jobs = busy
     simulate("a")
     simulate("l", "q", groups=["lab"])
-    fleet_had = {"a": "2", "l": "3", "q": "5", "pi": "4"}
-    file = describe({"all": (2, WAVES), "groups/lab": 3, "devices/q": 5, "devices/pi": (4, PIN)})
+    fleet_had = {"a": "2", "l": "3", "q": "5", "busy": "4"}
+    file = describe({"all": (2, WAVES), "groups/lab": 3, "devices/q": 5, "devices/busy": (4, PIN)})
     command("apply", file)
     until_served(fleet, fleet_had)
     before, blobs, workers = deployments(fleet), retained(fleet, "blobs/#"), pi.workers()
@@ -104,15 +104,15 @@ def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeate
         return [m for m in fleet.wire.on("modeldrop/devices/+/events") if b"fetching" in m.payload]
 
     assert len(downloads()) >= len(fleet_had)
-    lose_data(fleet, *fleet_had)
-    assert not documents(fleet)
-    text = file.read_text()
-    file.write_text(text.replace("x3.tflite", "x2.tflite"))
-    assert "choose a new version" in command("apply", file, expect=1).err
-    file.write_text(text)
     fleet.wire.messages.clear()
-    with Load(fleet.broker.port, "pi", "m") as load:
+    with jobs() as load:
         load.progress()
+        lose_data(fleet, *fleet_had, meanwhile=load.progress)
+        assert not documents(fleet)
+        text = file.read_text()
+        file.write_text(text.replace("x3.tflite", "x2.tflite"))
+        assert "choose a new version" in command("apply", file, expect=1).err
+        file.write_text(text)
         assert command("apply", file, "--json").actions.keys() == before.keys()
         load.progress()
 
@@ -128,6 +128,19 @@ def test_apply_rebuilds_an_empty_broker_with_no_job_lost_and_no_download_repeate
     command("plan", file, "--check")
     simulate("new", groups=["lab"])
     until_served(fleet, fleet_had | {"new": "3"})
+
+
+def test_apply_gives_a_released_device_its_pin_and_rebuilds_its_broker(fleet, command, describe):
+    old = released.daemon(fleet)
+    file = describe({"all": 2, "devices/old": (3, PIN)})
+    command("apply", file)
+    workers = old.workers()
+    lose_data(fleet, "old")
+    assert command("apply", file, "--json").actions.keys() == {"all", "devices/old"}
+    assert (old.ask("m")["model_version"], old.workers()) == ("3", workers)
+    command("plan", file, "--check")
+    command("apply", describe({"all": 2}), "--prune")
+    assert old.ask("m")["model_version"] == "2"
 
 
 def test_one_missing_blob_is_noticed_and_uploaded_with_nothing_signed(fleet, command, tmp_path):

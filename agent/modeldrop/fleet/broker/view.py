@@ -145,6 +145,12 @@ class View:
         if self.exact_only:
             await self._read_by_name()
 
+    async def try_to_catch_up(self, ends: float) -> None:
+        """For a command that has published, and so waits on although the broker is away."""
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(max(1.0, ends - time.monotonic())):
+                await self.catch_up()
+
     async def _list(self) -> None:
         connection, config, scope = self.connection, self.connection.config, self._scope
         try:

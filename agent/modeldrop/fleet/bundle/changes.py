@@ -31,6 +31,8 @@ class Change:
     why: str = ""
     code: str | None = None
     verified: bool = False
+    is_only_on_devices: bool = False
+    """The newer one that makes it outdated is not on the broker."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,11 @@ def _change(
             return Change(entry, Action.UNCHANGED, verified=verifier.is_verified(entry))
     for held, device in holdings.held.get(entry.address, ()):
         if _excludes(held, entry) and not verifier.is_wrong(held):
-            return _outranked(entry, held, device)
+            return replace(_outranked(entry, held, device), is_only_on_devices=True)
     for report in holdings.reported.get(entry.address, ()):
         if report.position > entry.document.position():
-            return Change(entry, Action.OUTDATED, f"{report.device} reports a newer one")
+            why = f"{report.device} reports a newer one"
+            return Change(entry, Action.OUTDATED, why, is_only_on_devices=True)
         if report.digest not in (None, entry.digest):
             return _forked(entry, report.device)
     try:

@@ -1,7 +1,5 @@
 """Waiting until devices have taken or refused the documents of a bundle."""
 
-import asyncio
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +17,7 @@ from modeldrop.fleet.deploy.confirm import (
 )
 from modeldrop.fleet.progress import Notify
 from modeldrop.protocol.deployment import Deployment
-from modeldrop.protocol.errors import Code, Unavailable
+from modeldrop.protocol.errors import Code
 from modeldrop.protocol.management import NOT_MANAGED
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import Event
@@ -55,9 +53,7 @@ class Confirmation:
             return "published", []
         ends = time.monotonic() + waiting.timeout_s
         while True:
-            with contextlib.suppress(TimeoutError, Unavailable):  # they are published, so wait on
-                async with asyncio.timeout(max(1.0, ends - time.monotonic())):
-                    await self._view.catch_up()
+            await self._view.try_to_catch_up(ends)
             began, reactions = time.monotonic(), list(self._reactions(waiting.until))
             self._report(reactions)
             states = {reaction.outcome.state for reaction in reactions}

@@ -198,6 +198,12 @@ class _Import:
                 f"only devices will verify {unverified} document(s). To verify them here, name "
                 "the public keys with --trust and --admin"
             )
+        if behind := [change for change in changes if change.is_only_on_devices]:
+            self._note(
+                f"the broker stays behind its devices, which have newer versions of {len(behind)} "
+                "document(s), so a new device will not get those. Import a later backup, `apply` "
+                "or push again. If a device's report is false, add --ignore-devices"
+            )
         known = self._holdings.broker.keys() | {change.entry.address for change in new}
         for keys in (change.entry.document for change in new):
             earlier = keys.version - 1 if isinstance(keys, FleetKeys) else 0

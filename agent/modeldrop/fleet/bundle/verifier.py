@@ -7,7 +7,7 @@ from modeldrop.fleet.bundle.documents import Entry
 from modeldrop.protocol.deployment import Deployment
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.management import Settings
-from modeldrop.protocol.signing import TrustedKey, TrustedKeys, key_id, verify, verify_document
+from modeldrop.protocol.signing import TrustedKeys, verify
 from modeldrop.protocol.trust import Admins, FleetKeys
 
 
@@ -31,10 +31,8 @@ class Verifier:
                 self.verifies(entry)
                 self._versions.setdefault(document.version, document)
         if self._versions:
-            added = (entry.trusted() for entry in self._versions[max(self._versions)].keys)
             self._revoked = {name for each in self._versions.values() for name in each.revoked}
-            keys = {key_id(key.public): key for key in added} | dict(self._own)
-            self._keys = {name: key for name, key in keys.items() if name not in self._revoked}
+            self._keys = self._versions[max(self._versions)].release_keys(self._own, self._revoked)
 
     def verifies(self, entry: Entry) -> bool:
         """False if the keys at hand cannot tell. Raises if they show that it is wrong."""
@@ -101,11 +99,4 @@ class Verifier:
 
 
 def _check_admins(admins: Admins, entry: Entry) -> None:
-    """Unlike `Admins.verify`, it passes a document that only a later modeldrop can obey."""
-    keys = {name: TrustedKey(key, signatures=admins.threshold) for name, key in admins.keys.items()}
-    try:
-        verify_document(type(entry.document), entry.envelope, address=entry.address, keys=keys)
-    except Rejected as error:
-        if error.code == Code.UNTRUSTED_KEY:
-            raise Rejected(error.code, f"{error} as an admin") from None
-        raise
+    admins.verify_signatures(type(entry.document), entry.envelope, entry.address)

@@ -1,7 +1,6 @@
 """Waiting until the devices that a deployment addresses have applied or refused it."""
 
 import asyncio
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.progress import Notice, Notify
 from modeldrop.protocol.deployment import REMOVE, WITHDRAW, Deployment
-from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
+from modeldrop.protocol.errors import Code, ModeldropError, Rejected
 from modeldrop.protocol.phases import REFUSED, SERVING, Phase
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.status import ModelStatus, Progress, Update
@@ -261,9 +260,7 @@ class Confirmation:
             return self._outcome("published", ())
         ends, digest = time.monotonic() + waiting.timeout_s, digest_of(envelope)
         while True:
-            with contextlib.suppress(TimeoutError, Unavailable):  # it is published, so wait on
-                async with asyncio.timeout(max(1.0, ends - time.monotonic())):
-                    await self._view.catch_up()
+            await self._view.try_to_catch_up(ends)
             began = time.monotonic()
             devices = tuple(
                 self._device_outcome(device, digest, waiting.until)

@@ -44,13 +44,17 @@ class DeployContext:
     """False if the view was not read from a broker."""
     base: Base | None = None
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self.target, *self.more_targets
+
     def each(self) -> list[Self]:
         """A context for each of the command's targets."""
-        return [replace(self, target=t, more_targets=()) for t in (self.target, *self.more_targets)]
+        return [replace(self, target=t, more_targets=()) for t in self.targets]
 
     def devices(self) -> list[Device]:
         """Those of all the command's targets."""
-        found = (d for t in (self.target, *self.more_targets) for d in self.view.addressed(t))
+        found = (d for t in self.targets for d in self.view.addressed(t))
         return list({device.name: device for device in found}.values())
 
     def claims(self) -> dict[str, Claim]:

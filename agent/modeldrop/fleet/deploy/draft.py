@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -12,7 +12,15 @@ from modeldrop.fleet.broker.device import Device
 from modeldrop.fleet.broker.view import View
 from modeldrop.fleet.deploy.signer import Signer
 from modeldrop.fleet.release.build import default_version
-from modeldrop.protocol.deployment import MAX_HISTORY, Claim, Deployment, Gates, ReleaseRef, winner
+from modeldrop.protocol.deployment import (
+    MAX_HISTORY,
+    Claim,
+    Deployment,
+    Gates,
+    Ranked,
+    ReleaseRef,
+    winner,
+)
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.phases import REFUSED
 from modeldrop.protocol.schema import first_problem
@@ -56,6 +64,16 @@ class DeploymentBuilder:
             max((d.gates.interface_since for d in deployments if d.target in covering), default=0),
             tuple((name, report.serving) for name, report in reports if report.serving),
         )
+
+    def next_after(self, view: View, signer: Signer) -> Self:
+        """With the lowest sequence that outranks the deployments in sight, in place of the time.
+
+        A device that has a later one, which the broker has lost, then keeps that.
+        """
+        known: list[Ranked] = [*view.claims(self.model, signer.trusted)]
+        known += view.unverified(self.model)
+        highest = max((each.deployment.sequence for each in known), default=0)
+        return replace(self, sequence=min(self.sequence, highest + 1))
 
     def releases(self) -> list[ReleaseRef]:
         """The one that is wanted now, then those before it."""
