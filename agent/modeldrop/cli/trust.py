@@ -138,8 +138,13 @@ def _confirmed(resigned: Sequence[Resigned], yes: bool) -> list[Entry]:
             "nothing was published. If all of these are yours, give --yes to sign them again. "
             "Otherwise run this in a terminal, which asks about each",
         )
-    ask = (e for e in doubtful if yes or confirm(f"Sign {e.address} again?", err=True))
-    return [*(each.entry for each in resigned if each.is_vouched_for), *ask]
+    agreed = [e for e in doubtful if yes or confirm(f"Sign {e.address} again?", err=True)]
+    for entry in (each for each in doubtful if each not in agreed):
+        remedy = "`configure` that target with a FILE"
+        if isinstance(entry.document, Deployment):
+            remedy = "`push` to that target, or `withdraw` or `remove` it, with the new key"
+        warn(printable(f"note: the broker keeps {entry.address} until you {remedy}"))
+    return [*(each.entry for each in resigned if each.is_vouched_for), *agreed]
 
 
 def _content(entry: Entry) -> str:

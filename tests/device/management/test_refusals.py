@@ -1,5 +1,6 @@
 """Documents are signed for real, with one thing spoiled in each."""
 
+import io
 import json
 
 from modeldrop.protocol.schema import digest_of
@@ -137,6 +138,23 @@ def test_revocation_outlasts_a_restart_and_a_broker_that_withholds_it(fleet, aff
     shown = json.loads(command("trust", *on, "--admin", admin.pub, "--json").stdout)
     assert shown["version"] == 2 and shown["keys"]["revoked"] == [fleet.key_id]
     assert fleet.wire.retained("modeldrop/trust/1")
+
+
+def test_declined_deployment_is_not_signed_again_and_the_remedy_is_named(
+    fleet, affine, tmp_path, monkeypatch
+):
+    admin, new = keys_in(tmp_path, "admin", "new")
+    for name in ("ours", "theirs"):
+        fleet.push(affine(2), name=name, wait=None)
+    answers = io.StringIO("y\nn\n")
+    answers.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", answers)
+    rotate = ["--add", new.pub, "--revoke", f"{fleet.key}.pub", "--resign-with", new.path]
+    done = command("trust", "--broker", fleet.broker.url, *rotate, "--no-wait", by=[admin])
+    assert "keeps theirs on all until" in done.stderr and "keeps ours" not in done.stderr
+    for name, is_signed in (("ours", True), ("theirs", False)):
+        envelope = fleet.wire.retained(f"modeldrop/all/desired/{name}")
+        assert (new.id.encode() in envelope) == is_signed
 
 
 def test_boards_without_admins_subscribe_to_nothing_new_and_go_on(tmp_path, affine, request):
