@@ -246,6 +246,8 @@ def _problem(result: Imported, waiting: Waiting) -> tuple[str, str] | None:
     if result.state != "failed":
         return None
     failed = [r for r in result.devices if r.outcome.state == DeviceState.FAILED]
+    elsewhere = (DeviceState.PINNED, DeviceState.OUTRANKED)
+    failed = failed or [r for r in result.devices if r.outcome.state in elsewhere]
     (entry, first), count = failed[0], len({r.outcome.device for r in failed})
     return first.code or Code.CONFLICT, (
         f"it is published, and {count} device(s) did not take all of it; "

@@ -20,6 +20,7 @@ from modeldrop.fleet.deploy.confirm import (
 from modeldrop.fleet.deploy.context import DeployContext
 from modeldrop.fleet.deploy.offline import Base
 from modeldrop.fleet.release.build import BuiltRelease
+from modeldrop.fleet.snapshot import unverified_by_target
 from modeldrop.protocol.deployment import WITHDRAW, Deployment, Ranked, winner
 from modeldrop.protocol.errors import Code, Unavailable
 from modeldrop.protocol.signing import sign
@@ -81,7 +82,9 @@ def _copy_from_bundle(path: Path, writer: BundleWriter, release: str) -> None:
 
 def _plan(ctx: DeployContext, deployments: Sequence[Deployment]) -> Outcome:
     new = {d.target: UnverifiedDeployment(d, "") for d in deployments}
-    standing: dict[str, Ranked] = {**ctx.claims(), **new}
+    # With no key at all, it goes by what the broker says, as `status` does.
+    known = ctx.claims() if ctx.signer.trusted else unverified_by_target(ctx.view, ctx.model)
+    standing: dict[str, Ranked] = {**known, **new}
 
     def forecast(device: Device, deployment: Deployment) -> DeviceOutcome:
         targets = device.targets

@@ -8,7 +8,7 @@ from modeldrop.fleet.bundle.file import open_bundle
 from modeldrop.protocol.errors import Rejected
 from rigs.admins import command, managed, managed_by
 from rigs.bundles import Key, actions, imported, run
-from rigs.operating import retained
+from rigs.operating import retained, until_served
 
 
 def documents(fleet):
@@ -66,8 +66,16 @@ def test_import_with_no_key_brings_back_a_fleet_whose_broker_lost_its_data(
     assert began and downloads(pi, pinned) == began
 
     # The history came back too, with its files.
-    fleet.client.rollback("m", key=fleet.key, to="all")
-    assert (pi.serving("m"), pinned.serving("m")) == ("1", "2")
+    assert fleet.client.rollback("m", key=fleet.key, to="all").version == "1"
+    until_served(fleet, {"pi": "1", "busy": "2"})
+
+
+def test_import_fails_if_every_device_has_moved_on(fleet, simulate, affine, tmp_path):
+    simulate("a")
+    fleet.push(affine(2), version="2", out=tmp_path / "late.tar")
+    fleet.push(affine(3), version="3", to="devices/a")
+    done = run("import", tmp_path / "late.tar", "--broker", fleet.broker.url, expect=1)
+    assert "devices/a has moved on to version 3" in done.stderr
 
 
 def test_a_release_is_built_with_no_key_signed_by_two_and_published_by_a_third(

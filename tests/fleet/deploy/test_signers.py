@@ -8,6 +8,7 @@ from modeldrop import Client, Rejected
 from modeldrop.config.keys import generate_key, load_private_key, load_public_key
 from modeldrop.protocol.signing import add_signatures, encode_public_key, sign
 from modeldrop.protocol.trust import FleetKeys
+from rigs.bundles import Key, fleet_keys
 from rigs.operating import deployments, retained, states, until_served
 
 
@@ -78,6 +79,21 @@ def test_history_goes_on_under_the_fleets_keys_and_not_under_a_revoked_one(fleet
         fleet.wire.publish("modeldrop/all/desired/m", resigned, retain=True)
         assert client.rollback("m", key=new, to="all", wait=None).version == "v1"
     assert deployments(fleet)["all"]["versions"].keys() == {"v1", "v2"}
+
+
+def test_board_that_is_away_is_expected_to_learn_the_fleets_new_key(fleet):
+    managed = {"admins": [], "admin_threshold": 1}
+    status = {"state": "offline", "keys": ["0" * 16], "managed": managed}
+    fleet.wire.publish("modeldrop/devices/a/status", status, retain=True)
+    fleet.wire.publish("modeldrop/devices/a/models/m", {"seen": {}}, retain=True)
+    options = {"key": fleet.key, "to": "all", "dry_run": True}
+    with pytest.raises(Rejected, match="none of the 1 device"):
+        fleet.client.remove("m", **options)
+    admin = Key()
+    envelope = sign(fleet_keys(1, admin, keys=[Key(fleet.key)]), admin)
+    fleet.wire.publish("modeldrop/trust/1", envelope, retain=True)
+    (board,) = fleet.client.remove("m", **options).devices
+    assert (board.state, board.code) == ("offline", None)
 
 
 def test_device_that_holds_updates_counts_as_offline_and_takes_a_rollback(fleet, simulate, affine):

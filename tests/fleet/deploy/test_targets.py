@@ -28,6 +28,7 @@ def test_every_named_target_is_reached_or_none(fleet, simulate, affine, failure,
     to = ["groups/cameras", "devices/d"]
     plan = fleet.push(affine(3), version="v2", to=to, dry_run=True)
     assert (plan.state, states(plan)) == ("planned", {"a": "pinned", "b": "queued", "d": "queued"})
+    assert states(fleet.client.remove("m", to=to, dry_run=True)) == states(plan)
     with pytest.raises(Rejected, match="devices/b has no claim"):
         fleet.client.withdraw("m", key=fleet.key, to=["devices/a", "devices/b"])
     with pytest.raises(Rejected, match="either all"):

@@ -143,6 +143,18 @@ def test_apply_gives_a_released_device_its_pin_and_rebuilds_its_broker(fleet, co
     assert old.ask("m")["model_version"] == "2"
 
 
+def test_an_entrys_inputs_are_compared_only_with_its_own_devices(
+    fleet, simulate, command, describe, tmp_path
+):
+    simulate("l", groups=["lab"])
+    command("apply", describe({"groups/lab": 3}))
+    models.affine(tmp_path / "wide.tflite", 2, 0, size=8)
+    wide = (2, {"files": "wide.tflite"})
+    file = describe({"all": wide, "groups/lab": 3})
+    assert command("plan", file, "--json").actions == {"groups/lab": "reorder", "all": "add"}
+    assert "interface_changed" in command("plan", describe({"groups/lab": wide}), expect=1).err
+
+
 def test_one_missing_blob_is_noticed_and_uploaded_with_nothing_signed(fleet, command, tmp_path):
     models.affine(tmp_path / "large.tflite", 2, 0, padding_bytes=300_000)
     file = tmp_path / "fleet.toml"

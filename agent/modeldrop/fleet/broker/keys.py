@@ -32,6 +32,15 @@ def offered_versions(view: View) -> list[tuple[int, bytes]]:
     return offered
 
 
+def announced_keys(view: View) -> frozenset[str]:
+    """The ids of the release keys in the broker's latest version, which is not verified."""
+    with contextlib.suppress(Rejected):
+        if view.trust:
+            latest = peek_document(FleetKeys, view.trust[max(view.trust)])
+            return frozenset(latest.release_keys({}, latest.revoked))
+    return frozenset()
+
+
 def release_keys(view: View) -> dict[str, TrustedKey]:
     """The config's `trust` and the fleet's release keys, less those that the fleet has revoked."""
     own, chain = load_trusted_keys(view.connection.config.trust), fleet_chain(view)

@@ -222,6 +222,12 @@ class View:
             *(topics.pending(d.model, d.release) for d in steps if d.release and scope.overview),
         }
 
+    async def read_trust(self) -> None:
+        """Once, for a view that was made without `trust`, and only if this login may."""
+        with contextlib.suppress(Rejected):
+            topics = map(self.connection.topics.trust, self._trust_versions())
+            await self.connection.read_exact(topics)
+
     def _trust_versions(self) -> range:
         """Some way past the last that the broker or a device has, since a chain may have gaps."""
         managed = (d.status.managed for d in self.devices.values() if d.status)

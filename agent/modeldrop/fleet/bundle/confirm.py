@@ -62,7 +62,8 @@ class Confirmation:
             if DeviceState.FAILED in states and (out_of_time or not busy):
                 return "failed", reactions
             if not busy and len(confirmed) >= waiting.min_devices and self._view.is_current():
-                return "done", reactions
+                is_in_vain = waiting.min_devices and _reaches_nobody(reactions)
+                return "failed" if is_in_vain else "done", reactions
             if out_of_time:
                 return "unconfirmed", reactions
             await self._view.wait_for_change(began, ends)
@@ -101,6 +102,12 @@ class Confirmation:
     def _on_event(self, event: Event) -> None:
         if event.event == "refused" and event.envelope in self._awaited:
             self._refusals[event.device, event.envelope] = event
+
+
+def _reaches_nobody(reactions: Sequence[Reaction]) -> bool:
+    """Whether it has deployments, and each of their devices follows one that it does not have."""
+    states = {r.outcome.state for r in reactions if isinstance(r.entry.document, Deployment)}
+    return bool(states) and states <= {DeviceState.PINNED, DeviceState.OUTRANKED}
 
 
 def _management_outcome(device: Device, entry: Entry) -> DeviceOutcome:

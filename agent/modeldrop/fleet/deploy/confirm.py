@@ -134,6 +134,8 @@ def untrusting(device: Device, key_ids: tuple[str, ...] | None) -> DeviceOutcome
     """The outcome of a device that trusts none of the keys. One that is away may yet do so."""
     if not key_ids or not device.status or any(name in device.status.keys for name in key_ids):
         return None
+    if device.status.managed and device.state != "online":  # it reads the fleet's keys first
+        return None
     state = DeviceState.FAILED if device.state == "online" else DeviceState.OFFLINE
     why = f"it does not trust key {' or '.join(key_ids)}"
     return DeviceOutcome(device.name, state, None, Code.UNTRUSTED_KEY, why)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -43,6 +43,8 @@ class DeployContext:
     online: bool = True
     """False if the view was not read from a broker."""
     base: Base | None = None
+    follows: Mapping[str, str] = field(default_factory=dict)
+    """By device, the target that a fleet file has it follow."""
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -143,6 +145,8 @@ async def open_context(
             view = await stack.enter_async_context(
                 watch(connection, device=only, model=model, targets=targets, trust=trust)
             )
+            if not trust and any(d.status and d.status.managed for d in _unreached(view, signer)):
+                await view.read_trust()
         else:
             view = offline_view(config, base, notify)
         ctx = DeployContext(
@@ -163,9 +167,13 @@ async def open_context(
         if not mode.publishes and ctx.has_unverified():
             ctx.note(
                 f"it does not build on the history and versions of {model}'s deployments that "
-                "cannot be verified: name their keys with --trust"
+                "cannot be verified, and may not outrank them: name their keys with --trust"
             )
         yield ctx
+
+
+def _unreached(view: View, signer: Signer) -> list[Device]:
+    return [device for device in view.addressed(ALL) if signer.keys and not signer.reaches(device)]
 
 
 async def wait_for_a_device(ctx: DeployContext, timeout_s: float) -> None:

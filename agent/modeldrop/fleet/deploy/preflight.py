@@ -186,10 +186,14 @@ def check_interface(
 ) -> None:
     """Devices check this too. Here it saves publishing a release that all of them would reject.
 
-    Devices that serve the release `but` already are not asked.
+    Devices that serve the release `but` already, or that follow another target, are not asked.
     """
     since = ctx.builder().interface_since
-    reports = (device.models.get(ctx.model) for device in ctx.view.addressed(ctx.target))
+    reports = (
+        device.models.get(ctx.model)
+        for device in ctx.view.addressed(ctx.target)
+        if ctx.follows.get(device.name, ctx.target) == ctx.target
+    )
     changes = [
         interface_change(report.serving.model_dump(), interface)
         if report.serving.sequence >= since

@@ -7,7 +7,7 @@ from typing import Self
 
 from modeldrop.config.keys import load_private_key
 from modeldrop.fleet.broker.device import Device
-from modeldrop.fleet.broker.keys import fleet_chain
+from modeldrop.fleet.broker.keys import announced_keys, fleet_chain
 from modeldrop.fleet.broker.view import View
 from modeldrop.protocol.errors import Code, Rejected
 from modeldrop.protocol.signing import SigningKey, TrustedKey, TrustedKeys, key_id
@@ -33,7 +33,8 @@ class Signer:
     trusted: TrustedKeys
     """These keys and the operator's others. What any other key signed is never signed again."""
     of_fleet: frozenset[str] = frozenset()
-    """The ids of the release keys in the latest version of the fleet's keys."""
+    """The ids of the release keys in the latest version of the fleet's keys. It only tells which
+    devices will take a deployment, so it need not be verified."""
 
     @classmethod
     def of(cls, keys: Iterable[SigningKey], others: TrustedKeys) -> Self:
@@ -44,7 +45,7 @@ class Signer:
     def within(self, view: View) -> Self:
         """With the release keys of the fleet, and without those that it has revoked."""
         if (chain := fleet_chain(view)) is None:
-            return self
+            return replace(self, of_fleet=announced_keys(view))
         if revoked := sorted(chain.revoked.intersection(self.ids)):
             raise Rejected(
                 Code.UNTRUSTED_KEY, f"key {revoked[0]} is revoked, so nothing was signed with it"

@@ -62,7 +62,7 @@ class Authority:
         named.update(name for report in self.reports.values() for name in report.admins)
         return sign(document, *(key for key in self.keys if key_id(key.public_key()) in named))
 
-    def check_enough(self, devices: Sequence[Device], ahead: bool) -> None:
+    def check_enough(self, devices: Sequence[Device], ahead: bool, flag: str = "--ahead") -> None:
         """Raises if no device would obey these keys. `ahead` allows for boards that are to come."""
         reports = managed(devices)
         if devices and not (reports or ahead):
@@ -70,7 +70,7 @@ class Authority:
             raise Rejected(
                 Code.NOT_MANAGED,
                 f"nothing was published, as each of these is {NOT_MANAGED}: {names}. To publish "
-                "for boards that are still to come, give --ahead",
+                f"for boards that are still to come, give {flag}",
             )
         rules = [(report.admins, report.admin_threshold) for report in reports.values()]
         if self.chain.versions or not rules:

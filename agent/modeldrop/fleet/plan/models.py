@@ -17,7 +17,7 @@ from modeldrop.fleet.rollout.waves import winning_claim
 from modeldrop.fleet.snapshot import unverified_by_target
 from modeldrop.protocol.deployment import SERVE, WITHDRAW, Deployment, Ranked
 from modeldrop.protocol.errors import Code, Rejected
-from modeldrop.protocol.topics import ALL
+from modeldrop.protocol.topics import ALL, narrowness
 
 _SEQUENCE_GAP = 2
 """A rollout that halts uses the sequence after its own."""
@@ -50,19 +50,28 @@ class ModelPlan:
         self.withdrawals: list[Deployment] = []
         self.changes: list[Change] = []
         self.notes: list[str] = []
+        entries = [*entries, *(self._prune(listed) if prune else ())]
+        follows = self._ranking_first(entries)
         self.items = [
             Item(
-                replace(ctx, target=entry.target),
+                replace(ctx, target=entry.target, follows=follows),
                 entry,
                 own.get(entry.target),
                 entry.target in lost,
                 self._rollouts.get(entry.target, Steps({}, {})),
             )
-            for entry in sorted(
-                [*entries, *(self._prune(listed) if prune else ())],
-                key=lambda entry: (entry.rank, entry.target),
-            )
+            for entry in sorted(entries, key=lambda entry: (entry.rank, entry.target))
         ]
+
+    def _ranking_first(self, entries: Sequence[Entry]) -> dict[str, str]:
+        """By device, its target with the highest rank. Unlike `_followed`, it needs no drafts."""
+        ranks = {t: (True, narrowness(t), 0) for t, d in self._unlisted.items() if d.pin}
+        ranks |= {entry.target: entry.rank for entry in entries}
+        return {
+            device.name: max(targets, key=ranks.__getitem__)
+            for device in self.ctx.view.addressed(ALL)
+            if (targets := [target for target in device.targets if target in ranks])
+        }
 
     async def compare(self, releases: Releases, waves: bool) -> None:
         for item in self.items:

@@ -72,7 +72,7 @@ class SettingsPlan:
                 continue
             with at(table_name(target, "settings")):
                 if check:
-                    now.authority.check_enough(now.view.addressed(target), ahead)
+                    now.authority.check_enough(now.view.addressed(target), ahead, "--no-wait")
                 values = self._wanted[target]
                 entries.append(new_settings(now.view, now.authority, target, values, old))
         return entries
