@@ -39,3 +39,12 @@ def test_admin_who_was_removed_cannot_go_on_with_the_chain(story):
     (a, _, _), versions = story
     chain = from_(a).walk(versions)
     assert chain.walk((n, signed(fleet_keys(n, [a]), a)) for n in range(1, 7)) == chain
+
+
+def test_board_that_names_its_version_cannot_be_forked_by_an_earlier_admin(tmp_path):
+    stolen, b = keys_in(tmp_path, "stolen", "b")
+    first, removal = signed(fleet_keys(1, [stolen, b]), b), signed(fleet_keys(2, [b]), b)
+    offered = [(1, first), (2, signed(fleet_keys(2, [stolen]), stolen)), (2, removal)]
+    assert list(from_(b).walk(offered).admins.keys) == [stolen.id]
+    pinned = Chain(Admins.of([b.private.public_key()], 1, since=2))
+    assert pinned.walk(offered).envelopes() == {2: removal}

@@ -41,6 +41,9 @@ def enroll(
     broker: Broker,
     trust: Trust = None,
     admin: Admin = None,
+    trust_version: Annotated[
+        int | None, Option(metavar="N", help="The version of the fleet's keys to start from.")
+    ] = None,
     admin_threshold: Annotated[
         int | None, Option(metavar="N", help="How many admins must sign. [default: 1]")
     ] = None,

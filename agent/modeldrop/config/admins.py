@@ -7,7 +7,8 @@ from modeldrop.protocol.trust import Admins
 
 
 def load_admins(config: Config) -> Admins:
-    admins = Admins.of([load_public_key(path) for path in config.admin], config.admin_threshold)
+    keys = [load_public_key(path) for path in config.admin]
+    admins = Admins.of(keys, config.admin_threshold, config.trust_version)
     if len(admins.keys) < admins.threshold:
         raise Rejected(
             Code.BAD_CONFIG,

@@ -20,7 +20,7 @@ MAX_STREAMS = 64
 _BOARDS_OWN = {
     **dict.fromkeys(("trust", "admin", "admin_threshold"), "change keys with `modeldrop trust`"),
     **dict.fromkeys(
-        ("device", "locked", "state_dir", "credentials_dir", "secret"),
+        ("device", "trust_version", "locked", "state_dir", "credentials_dir", "secret"),
         "only the board's own config may set it",
     ),
     **dict.fromkeys(("key", "devices"), "it is a setting of commands, and not of a board"),

@@ -297,6 +297,7 @@ class Config(Section):
     update_groups: tuple[Name, ...] = ()
     admin: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()
     admin_threshold: Annotated[int, Field(ge=1, le=8)] = 1
+    trust_version: Annotated[int, Field(ge=1, le=1000)] = 1
     locked: tuple[Annotated[str, AfterValidator(_lockable)], ...] = ()
     credentials_dir: File | None = None
     secret: Annotated[tuple[File, ...], BeforeValidator(_one_or_more)] = ()

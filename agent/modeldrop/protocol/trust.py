@@ -43,10 +43,12 @@ class Admins:
 
     keys: Mapping[str, PublicKey]
     threshold: int
+    since: int = 1
+    """Of a config's admins: no version of the fleet's keys before this one counts."""
 
     @classmethod
-    def of(cls, keys: Sequence[PublicKey], threshold: int) -> Self:
-        return cls({key_id(key): key for key in keys}, threshold)
+    def of(cls, keys: Sequence[PublicKey], threshold: int, since: int = 1) -> Self:
+        return cls({key_id(key): key for key in keys}, threshold, since)
 
     def verify(self, kind: type[D], envelope: bytes, address: str) -> Signed[D]:
         signed = self.verify_signatures(kind, envelope, address)
@@ -136,7 +138,7 @@ class Chain:
 
     @property
     def next_version(self) -> int:
-        return (self.version or self.passed) + 1
+        return max((self.version or self.passed) + 1, self.anchor.since)
 
     @property
     def admins(self) -> Admins:
@@ -148,9 +150,9 @@ class Chain:
 
     def with_version(self, version: int, envelope: bytes) -> Self:
         """Raises unless it is the next one."""
-        if not self.version < version <= self.next_version:
+        if not max(self.version + 1, self.anchor.since) <= version <= self.next_version:
             raise Rejected(
-                Code.STALE if version <= self.version else Code.VERSION_SKIPPED,
+                Code.STALE if version < self.next_version else Code.VERSION_SKIPPED,
                 f"version {version} of the fleet's keys came where {self.next_version} is due",
             )
         signed = self.admins.verify(FleetKeys, envelope, address_of(version))

@@ -157,6 +157,17 @@ def test_declined_deployment_is_not_signed_again_and_the_remedy_is_named(
         assert (new.id.encode() in envelope) == is_signed
 
 
+def test_board_starts_at_the_version_that_its_config_names(fleet, tmp_path):
+    (admin,) = keys_in(tmp_path, "admin")
+    for version in (1, 2):
+        envelope = signed(fleet_keys(version, [admin]), admin)
+        fleet.wire.publish(f"modeldrop/trust/{version}", envelope, retain=True)
+    pi = fleet.daemon("pi", f"trust_version = 2\n{managed_by(admin)}")
+    pi.until(lambda: managed(pi)["trust"] == 2)
+    assert list(json.loads((pi.state_dir / "trust.json").read_text())["versions"]) == ["2"]
+    assert not refusals(pi)
+
+
 def test_boards_without_admins_subscribe_to_nothing_new_and_go_on(tmp_path, affine, request):
     broker = Mosquitto(tmp_path / "broker", "log_type subscribe\nlog_type information")
     request.addfinalizer(broker.stop)

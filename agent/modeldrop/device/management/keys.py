@@ -107,10 +107,11 @@ class DeviceKeys:
     def _take(self, version: int, envelope: bytes) -> None:
         chain, copies = self.chain, self._daemon.copies
         known = next((s for s in chain.versions if s.document.version == version), None)
+        first = chain.versions[0].document.version if chain.versions else chain.anchor.since
         try:
             if known and peek_document(FleetKeys, envelope) == known.document:
                 copies.shown(known)
-            elif not chain.versions or version >= chain.versions[0].document.version:
+            elif version >= first:
                 self.chain = chain.with_version(version, envelope)
                 copies.shown(self.chain.versions[-1])
         except Rejected as error:

@@ -30,6 +30,9 @@ def check_chain_is_whole(authority: Authority, ignore_devices: bool) -> None:
     if chain.passed and not (chain.versions or authority.is_configured):
         why = f"the keys given signed no version of the fleet's keys: {NAME_THE_ADMINS}"
         raise Rejected(Code.UNTRUSTED_KEY, why)
+    if chain.anchor.since > 1 and not chain.versions:
+        why = f"the config's admins signed no version {chain.anchor.since} of the fleet's keys here"
+        raise Rejected(Code.NOT_FOUND, f"{why}: correct trust_version, or `import` a backup")
     digests = {signed.document.version: signed.digest for signed in chain.versions}
     for name, report in () if ignore_devices else authority.reports.items():
         if report.trust > chain.version:
