@@ -91,6 +91,7 @@ def test_admin_keys_model_keys_and_credentials_are_copied_and_replaced(path, pub
     options = ["--broker", NOWHERE, "--trust", public_key, "--config", given / "site.toml"]
     options += ["--admin", given / "a.pub", "--admin", given / "b.pub", "--admin-threshold", 2]
     options += ["--secret", given / "first", "--credential", given / "next-broker"]
+    options += ["--trust-version", 3]
     assert app.run(list(map(str, [*command, *options, "--update-group", "canary"]))) == 0
     admins = [(given / name).read_text() for name in ("a.pub", "b.pub")]
     given.rename(gone := tmp_path / "gone")
@@ -98,7 +99,8 @@ def test_admin_keys_model_keys_and_credentials_are_copied_and_replaced(path, pub
 
     config = enrol(path, secret=[gone / "second"])
     assert [key.read_text() for key in config.admin] == admins
-    assert (config.admin_threshold, config.update_groups) == (2, ("canary",))
+    assert (config.admin_threshold, config.trust_version) == (2, 3)
+    assert config.update_groups == ("canary",)
     assert config.streams[0].password_file.read_text() == "hunter2"
     modes = {file.name: file.stat().st_mode & 0o777 for file in config.credentials_dir.iterdir()}
     assert modes == dict.fromkeys([f"{second}.secret", "next-broker", "stream-1.password"], 0o600)

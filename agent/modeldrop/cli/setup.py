@@ -87,7 +87,7 @@ def enroll(
     flags |= {"trust": trust, "groups": group, "device": device, "streams": stream}
     flags |= {"cert_file": cert_file, "cert_key_file": cert_key_file}
     flags |= {"admin": admin, "admin_threshold": admin_threshold, "secret": secret}
-    flags |= {"update_groups": update_group}
+    flags |= {"update_groups": update_group, "trust_version": trust_version}
     enrolment = prepare(path, broker.config or _config_from_environment(), flags, credential or ())
     config = enrolment.config
     state_dir = config.state_dir or path.parents[2] / installation.STATE_DIR.relative_to("/")
