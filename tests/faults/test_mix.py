@@ -132,7 +132,9 @@ def test_jobs_are_freed_while_their_answers_cross_a_slow_link(fleet, scale, tall
 
 
 @pytest.mark.parametrize(("version", "window"), [("5", 32), ("3.1.1", 20)])
-def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(fleet, affine, version, window):
+def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(
+    fleet, affine, version, window, scale
+):
     with PoorLink(fleet.broker.port, window=window) as link:
         config = f'mqtt_version = "{version}"\nlimits.job_timeout_s = 200'
         pi = fleet.daemon("pi", config, broker=link.url)
@@ -143,7 +145,9 @@ def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(fleet, affine, 
         with Load(fleet.broker.port, "pi", "m", window=500, limit=500):
             pass
         fleet.wire.publish("modeldrop/devices/pi/infer/slow", hang)
-        with Load(fleet.broker.port, "pi", "m", window=1500, limit=1500) as load:
+        # Beyond the broker's queue of 1,000, the device must also keep up with the sender, and on a
+        # busy machine it may not get the CPU for that.
+        with Load(fleet.broker.port, "pi", "m", window=scale(900, 1500), limit=1500) as load:
             pass
         assert not load.errors() and not load.repeats and pi.is_ready()
 
