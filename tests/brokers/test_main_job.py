@@ -95,6 +95,8 @@ def test_1500_jobs_beside_a_slow_one_are_all_answered(fleet, affine, tmp_path):
     fleet.wire.subscribe("modeldrop/devices/a/results/m/+")
     fleet.client.infer("m", np.ones((1, 4), "float32"), device="a")  # so the slow one is there
     for number in range(1500):
+        # Mosquitto queues 1,000, and on a busy machine the sender could get that far ahead.
+        until(lambda sent=number: sent - len(fleet.wire.messages) < 600, what=a.log)
         fleet.wire.publish(f"modeldrop/devices/a/infer/m/{number}", X, wait=number % 100 == 99)
 
     def answered():
