@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+from dataclasses import replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import given
@@ -113,7 +114,10 @@ def test_damaged_envelope_is_refused_or_says_the_same(data):
     at = data.draw(st.integers(0, len(envelope)))
     envelope[at : at + data.draw(st.integers(0, 4))] = data.draw(st.binary(max_size=4))
     with contextlib.suppress(Rejected):
-        assert verify(bytes(envelope), target="all", model="m", keys=KEYS) == genuine
+        read = verify(bytes(envelope), target="all", model="m", keys=KEYS)
+        # In DSSE a signature's key id is a hint that nothing signs. It is kept as it came.
+        assert replace(read, signatures=genuine.signatures) == genuine
+        assert [each["sig"] for each in read.signatures] == [genuine.signatures[0]["sig"]]
 
 
 def test_envelope_from_another_dsse_signer_with_a_later_field_is_read():
