@@ -175,8 +175,13 @@ def test_worker_killed_for_memory_costs_only_that_worker(site, vm):
     push(site, greedy(site.folder / "greedy.tflite"), "greedy", wait="active")
     main, limit = vm.unit("MainPID"), 500 << 20
     vm.run(f"systemctl set-property --runtime modeldrop MemoryMax={limit}")
-    answer = site.fleet.wire.ask(site.name, "greedy", counting(200_000_000))
-    assert answer["code"] == "worker_crashed", answer
+    # A worker cannot allocate more than the unit may use, so something else must take a part.
+    vm.run("""
+        sh -c 'echo $$ >/sys/fs/cgroup/system.slice/modeldrop.service/cgroup.procs
+            fallocate --length 200M /dev/shm/taken'""")
+    answer = site.fleet.wire.ask(site.name, "greedy", counting(75_000_000))
+    vm.run("rm /dev/shm/taken")
+    assert answer.get("code") == "worker_crashed", answer
     assert "Memory cgroup out of memory" in vm.run("dmesg")
     assert site.fleet.wire.ask(site.name, "greedy", counting(1))["outputs"][0]["data"] == [1]
     assert doubles(site)
