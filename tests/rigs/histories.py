@@ -105,6 +105,8 @@ class Device:
             assert "key_revoked" in [p.code for p in release_problems(state, self.trust)]
         if state.serving and state.serving.target == "all":
             self.served_for_all.add(state.serving.sequence)
+        if not state.serving and (wanted := self.wanted()) and wanted.action == "remove":
+            self.served_for_all.clear()  # the next release sets the interface, as on a new device
         return None
 
     def _run(self, effect, before):

@@ -245,6 +245,19 @@ def test_revoking_a_key_undoes_the_change_of_interface_that_it_signed():
     assert fleet.device.serving == RELEASES[0].digest
 
 
+def test_interface_that_a_group_got_after_a_removal_changes_only_when_that_is_allowed():
+    fleet, narrow, wide = Fleet(), RELEASES[0], RELEASES[4]
+    fleet.push((narrow, "all", "a", 0, 0))
+    fleet.withdraw_or_remove(("groups/g", "a", "remove"))
+    fleet.push((wide, "groups/g", "a", 0, 0))
+    fleet.withdraw_or_remove(("groups/g", "a", "withdraw"))
+    assert fleet.device.serving == wide.digest
+    assert fleet.device.state.refusal(1, narrow.digest).code == "interface_changed"
+    fleet.publish("all", "a", change_interface=True, release=narrow.digest, version="v")
+    fleet.device.finish_update()
+    assert fleet.device.serving == narrow.digest
+
+
 def test_every_history_keeps_the_promises(scale, tally):
     for number in range(runs := scale(1, 100)):
         play(number)
