@@ -19,6 +19,7 @@ class FakeLink:
     def __init__(self, session, window=20, **capabilities):
         self.window, self.capabilities = window, Capabilities(**capabilities)
         self.published, self.acked, self.subscribed = [], [], []
+        self.subscribe_ids, self.unsubscribe_ids = [], []
         self.closed = asyncio.get_running_loop().create_future()
         self.on_packet = lambda packet: None
         self._session, self._decoder = session, Decoder(True, 1 << 30)
@@ -35,7 +36,12 @@ class FakeLink:
 
     def subscribe(self, filters):
         self.subscribed += [topic_filter for topic_filter, _ in filters]
-        return self._session.next_packet_id()
+        self.subscribe_ids.append(self._session.next_packet_id())
+        return self.subscribe_ids[-1]
+
+    def unsubscribe(self, filters):
+        self.unsubscribe_ids.append(self._session.next_packet_id())
+        return self.unsubscribe_ids[-1]
 
     def write(self, data, at_once=False):
         while data:

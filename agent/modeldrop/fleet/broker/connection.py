@@ -20,6 +20,7 @@ Handler = Callable[[Address, Message], None]
 
 STEP_TIMEOUT_S = 60.0
 """How long the broker may take over one small step, a reconnection included."""
+_REQUEST_PATIENCE_S = 0.25
 _EXACT_AT_ONCE = 32
 QUIET_S = 0.08
 
@@ -41,7 +42,11 @@ class Connection:
         will = (lambda: (will_clears, b"")) if will_clears else None
         options = ClientOptions.of(brokers, client_id, persistent=bool(session), will=will)
         self.session = Session(
-            config, options, self._on_message, max_payload_bytes=MAX_PACKET_BYTES
+            config,
+            options,
+            self._on_message,
+            max_payload_bytes=MAX_PACKET_BYTES,
+            request_patience_s=_REQUEST_PATIENCE_S,
         )
         self.blobs = Blobs(self.session, self.topics, patience_s=2.0)
         self._handlers: list[Handler] = []
@@ -78,11 +83,13 @@ class Connection:
     async def listing(self, filters: Sequence[str], quiet_s: float = QUIET_S) -> Listing:
         """Subscribe, and pass the retained messages to the handlers. The subscriptions stay."""
         # QoS 1 suits a slow link. QoS 0 is outside the broker's window and the queue behind it.
-        link = self.session.link
+        link, overflows = self.session.link, self.session.overflows
         for qos, pause_s in ((1, quiet_s), (0, 4 * quiet_s)):
             listing = await self._list_twice(filters, qos, pause_s)
             if listing.complete or link is not self.session.link:
                 return listing
+            if self.session.overflows != overflows and len(filters) > 1:
+                break  # the queue that drops answers holds QoS 0 messages too
         if len(filters) == 1:
             return listing
         # A broker's limit is on what it has to send at one time.
@@ -93,9 +100,11 @@ class Connection:
         self._proof = proof = ListingProof()
         try:
             await self._time_round_trip()
-            link = self.session.link
+            link, overflows = self.session.link, self.session.overflows
             await self.subscribe(filters, qos)
             await self.wait_for_silence(quiet_s)
+            if self.session.overflows != overflows:
+                return Listing(proof.topics, complete=False)
             if marker := proof.repeat():
                 self.session.subscribe(filters, qos)
                 await self.subscribe([marker], qos)
@@ -103,7 +112,9 @@ class Connection:
                 await self.wait_for_silence(quiet_s, unless=proof.holds)
                 if marker not in filters:
                     self.session.unsubscribe([marker])
-            return Listing(proof.topics, proof.holds() and link is self.session.link)
+            # If the marker was asked for again after a lost answer, its arrival proves nothing.
+            undisturbed = link is self.session.link and self.session.overflows == overflows
+            return Listing(proof.topics, proof.holds() and undisturbed)
         finally:
             self._proof = None
 

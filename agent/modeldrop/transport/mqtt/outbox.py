@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
@@ -35,6 +35,8 @@ class Outgoing:
     """Whether a job's sender had a say in its topic or size, so that the broker may hang up."""
     failed_attempts: int = 0
     """How many connections ended while it was in flight. One makes it a suspect."""
+    replaced: bool = False
+    """Whether a later retained message on its topic went out while it was in flight."""
     size: int = 0
     """The memory that it holds in the outbox, with what `done` keeps to send it elsewhere."""
 
@@ -86,6 +88,9 @@ class Outbox:
             if error := self.write(link, message, packet_id):
                 self._finish(message, error)
             elif packet_id:
+                if message.retain:
+                    for earlier in in_flight.values():
+                        earlier.replaced |= earlier.topic == message.topic
                 in_flight[packet_id], self.is_isolating = message, message.failed_attempts > 0
             elif message.qos:
                 self._finish(message, None)
@@ -125,6 +130,15 @@ class Outbox:
             code = Code.TOO_LARGE if reason == 0x95 else Code.BROKER_REFUSED
             error = Rejected(code, f"the broker refused a message on {message.topic}: {why}")
         self._finish(message, error)
+
+    def answers_lost(self, packet_ids: Sequence[int]) -> None:
+        """The broker has read these and has not said whether it took them, so they go again."""
+        lost = [self.in_flight.pop(packet_id) for packet_id in packet_ids]
+        self.is_isolating = False
+        self.waiting.extendleft(message for message in reversed(lost) if not message.replaced)
+        for message in lost:
+            if message.replaced:
+                self._finish(message, None)
 
     def link_lost(self) -> None:
         lost, self.in_flight = list(self.in_flight.values()), {}

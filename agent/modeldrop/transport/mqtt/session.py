@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import time
@@ -17,6 +18,7 @@ from modeldrop.transport.mqtt.codec import Message
 from modeldrop.transport.mqtt.connect import RECEIVE_MAXIMUM, ClientOptions
 from modeldrop.transport.mqtt.connection import Link
 from modeldrop.transport.mqtt.dialer import Dialer
+from modeldrop.transport.mqtt.lost_answers import PATIENCE_S, LostAnswers
 from modeldrop.transport.mqtt.outbox import Done, Outbox, Outgoing
 from modeldrop.transport.mqtt.window import Window
 
@@ -27,6 +29,10 @@ _CONGESTED_BYTES = 4 << 20
 _FIRST_RETRY_S, _LAST_RETRY_S, _STABLE_S = 0.25, 30.0, 10.0
 _FIRST_RETURN_S = 1.0
 _DRAIN_POLL_S = 0.02
+_QUEUE_WAS_FULL = (
+    "%s: the broker left %d messages unconfirmed, so they go again. Its queue for this client may "
+    "have been full (Mosquitto: max_queued_messages), and then it dropped incoming messages too"
+)
 
 
 class Session:
@@ -39,6 +45,9 @@ class Session:
     With `manual_ack`, pass each message's `receipt` to `ack` once it is dealt with. Where
     that stops the broker from sending more, the oldest are acknowledged early: see `Window`, which
     needs a `probe_topic` that this session may publish on and subscribes to at QoS 1.
+
+    What the broker drops its answer to is sent again: see `LostAnswers`. A lower
+    `request_patience_s` finds that sooner for subscriptions, and wakes an idle session more often.
     """
 
     def __init__(
@@ -50,6 +59,7 @@ class Session:
         max_payload_bytes: int,
         manual_ack: bool = False,
         probe_topic: str | None = None,
+        request_patience_s: float = PATIENCE_S,
     ) -> None:
         self.identity = identity
         self.max_payload_bytes = max_payload_bytes
@@ -62,6 +72,8 @@ class Session:
         """What the broker announced on the last connection."""
         self.denied: set[str] = set()
         """Filters that the broker refused or cannot serve. `denial` says why."""
+        self.overflows = 0
+        """How often the broker has dropped answers to requests, and so perhaps messages too."""
         self.congested = False
         """While set, producers should wait: QoS 0 messages may be dropped."""
         self.min_retry_s = 0.0
@@ -93,7 +105,11 @@ class Session:
         self._now: Callable[[], float] = time.monotonic
         self._ids = itertools.count()
         self._filters: dict[str, int] = {}
+        self._unused_filter = f"{identity.client_id}/none"
+        """Unsubscribing from it is a round trip that changes nothing."""
         self._requests: dict[int, Sequence[str]] = {}
+        self._lost_publishes = LostAnswers(PATIENCE_S, self._publish_again)
+        self._lost_requests = LostAnswers(request_patience_s, self._request_again)
         self._settled, self._flushed = asyncio.Event(), asyncio.Event()
 
     @property
@@ -183,11 +199,16 @@ class Session:
         """Until the link ends, `reconnect` is called, or an earlier broker takes a connection."""
         asked = asyncio.create_task(self._reconnect_due.wait())
         earlier = asyncio.create_task(self._dial_earlier())
+        probe = functools.partial(link.unsubscribe, [self._unused_filter])
+        watchers = (
+            asyncio.create_task(self._lost_publishes.run(self._outbox.in_flight, probe)),
+            asyncio.create_task(self._lost_requests.run(self._requests, probe)),
+        )
         try:
             await asyncio.wait((link.closed, asked, earlier), return_when="FIRST_COMPLETED")
         finally:
-            asked.cancel()
-            earlier.cancel()
+            for task in (asked, earlier, *watchers):
+                task.cancel()
         return earlier.result() if earlier.done() else None
 
     async def _dial_earlier(self) -> tuple[Endpoint, Link]:
@@ -242,7 +263,7 @@ class Session:
             if is_idle and was_idle:
                 return
             if is_idle:
-                self._request([f"{self.identity.client_id}/none"], subscribe=False)
+                self._request([self._unused_filter], subscribe=False)
             was_idle = is_idle or (was_idle and not self._receipts.unsettled)
             await asyncio.sleep(_DRAIN_POLL_S)
 
@@ -407,10 +428,26 @@ class Session:
         self._check_relief()
 
     def request_answered(self, packet_id: int, granted: Sequence[bool]) -> None:
-        filters = self._requests.pop(packet_id, ())
+        self._lost_publishes.answered(packet_id)
+        self._lost_requests.answered(packet_id)
+        if (filters := self._requests.pop(packet_id, None)) is None:
+            return
         self.denied.update(f for f, ok in zip(filters, granted, strict=False) if not ok)
         if not self._requests:
             self._settled.set()
+            self.on_settled()
+
+    def _publish_again(self, packet_ids: Sequence[int]) -> None:
+        log.warning(_QUEUE_WAS_FULL, self.identity.client_id, len(packet_ids))
+        self._outbox.answers_lost(packet_ids)
+        self._pump()
+
+    def _request_again(self, packet_ids: Sequence[int]) -> None:
+        """Only subscriptions are repeated, since the broker may have refused them."""
+        self.overflows += 1
+        asked = dict.fromkeys(f for packet_id in packet_ids for f in self._requests.pop(packet_id))
+        self._request([f for f in asked if f in self._filters], subscribe=True)
+        if not self._requests:
             self.on_settled()
 
     def _send_acks(self) -> None:
@@ -459,7 +496,7 @@ class Session:
             if subscribe:
                 self._requests[self.link.subscribe([(f, self._filters[f]) for f in batch])] = batch
             else:
-                self._requests[self.link.unsubscribe(batch)] = ()
+                self._requests[self.link.unsubscribe(batch)] = []
         if self._requests:
             self._settled.clear()
         else:
