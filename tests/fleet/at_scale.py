@@ -26,6 +26,9 @@ from rigs.waiting import until
 
 SMALL, LARGE = 200, 2000
 HEALTH_INTERVAL_S = 30
+BROKER_CONF = Path(__file__).parents[2] / "configs/mosquitto/broker.conf"
+SHIPPED_QUEUE = re.search(r"^max_queued_messages .*", BROKER_CONF.read_text(), re.MULTILINE)[0]
+STOCK_QUEUE = ""
 # The command line, which then says how much memory it took.
 MEASURED = """
 import atexit, sys
@@ -85,9 +88,10 @@ class Run(NamedTuple):
 class Site:
     """A broker with simulated devices, which nobody watches but the command that is measured."""
 
-    def __init__(self, folder, size, stack):
+    def __init__(self, folder, size, stack, queue=SHIPPED_QUEUE):
         self.size, self.folder, self.key = size, folder, folder / "release.key"
-        self.broker = Mosquitto(folder / "broker", "sys_interval 1\nconnection_messages false")
+        settings = f"sys_interval 1\nconnection_messages false\n{queue}"
+        self.broker = Mosquitto(folder / "broker", settings)
         stack.callback(self.broker.stop)
         self.process = psutil.Process(self.broker.process.pid)
         self.empty_bytes = self.process.memory_info().rss
@@ -199,14 +203,21 @@ def test_plan_beside_status_with_simulated_devices(tmp_path):
     assert same <= 2 * status
 
 
-def test_rollout_with_simulated_devices(tmp_path):
+def test_rollout_and_status_with_simulated_devices_on_a_stock_broker(tmp_path):
+    """The large fleet's reports can overflow that broker's queue, and are then listed in parts."""
     figures = {}
     for size in (SMALL, LARGE):
         with contextlib.ExitStack() as stack:
-            site = Site(tmp_path / str(size), size, stack)
+            site = Site(tmp_path / str(size), size, stack, STOCK_QUEUE)
             rollout = site.deploy("rollout", 2, "--waves", "1,10%,100%")
             assert list(deployments(site)) == ["all"]
-            figures[size] = {"rollout, s": rollout.seconds, "rollout, MiB": rollout.mib}
+            statuses = [site.run("status") for _ in range(5)]
+            assert all(run.out.count(" v2 ") == size for run in statuses)
+            figures[size] = {
+                "rollout, s": rollout.seconds,
+                "rollout, MiB": rollout.mib,
+                "stock status, slowest of 5, s": max(run.seconds for run in statuses),
+            }
     compare(figures)
 
 
