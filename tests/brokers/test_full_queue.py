@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -48,7 +49,7 @@ def test_fleet_that_does_not_fit_is_refused_with_the_remedy(fleet):
     assert raised.value.code == "incomplete_listing"
 
 
-def test_device_goes_on_answering_after_a_flood_cost_it_every_acknowledgement(fleet):
+def test_device_goes_on_answering_after_a_flood_cost_it_its_confirmations(fleet):
     flowing = threading.Event()
     flowing.set()
     with PoorLink(fleet.broker.port) as link:
@@ -60,12 +61,16 @@ def test_device_goes_on_answering_after_a_flood_cost_it_every_acknowledgement(fl
         with Load(fleet.broker.port, "pi", "m", lambda _: job, window=30, limit=30) as load:
             pi.until(lambda: pi.health()["models"].get("m", {}).get("queue", 0) > 20)
             flowing.clear()
-            for _ in range(4 * QUEUE):
-                fleet.wire.publish("modeldrop/devices/pi/infer/absent", PADDING, qos=0)
-            fleet.wire.publish("elsewhere", b"")
+            # The kernel takes a little more some moments after it first stops, so this repeats.
+            for _ in range(4):
+                for _ in range(3 * QUEUE):
+                    fleet.wire.publish("modeldrop/devices/pi/infer/absent", PADDING, qos=0)
+                fleet.wire.publish("elsewhere", b"")
+                time.sleep(0.2)
             worker.resume()
             # Mosquitto lets a client have 20 messages in flight, and health takes some of those.
             load.progress(10)
             flowing.set()
         assert not load.errors() and pi.ask("m", job)["outputs"][0]["data"] == [1]
-        assert "disconnected" not in pi.log() and "unconfirmed" in pi.log()
+        pi.until(lambda: "messages unconfirmed" in pi.log())
+        assert "disconnected" not in pi.log()

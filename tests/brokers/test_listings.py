@@ -1,5 +1,6 @@
 """A listing has every device, or its command says that it may not."""
 
+import asyncio
 import json
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 from modeldrop import Unavailable
 from modeldrop.fleet.broker.connection import Connection
 from modeldrop.fleet.broker.listing import ListingProof
+from modeldrop.transport.mqtt.session import Session
 from rigs.broker import Mosquitto
 from rigs.other_brokers import Windowed
 
@@ -118,3 +120,28 @@ def test_watch_and_push_say_that_a_listing_is_cut(capped, affine):
     notes = []
     capped.push(affine(2), wait=None, on_progress=notes.append)
     assert "cut its listing short" in notes[0].text
+
+
+def test_broker_whose_subacks_come_late_and_out_of_order_is_listed(fleet_on, monkeypatch):
+    fleet, answered = fleet_on(Mosquitto), Session.request_answered
+
+    def delay_subacks(session, packet_id, granted):
+        delay_s = 0.8 if session._requests.get(packet_id) else 0
+        asyncio.get_running_loop().call_later(delay_s, answered, session, packet_id, granted)
+
+    monkeypatch.setattr(Session, "request_answered", delay_subacks)
+    fill(fleet, 3)
+    assert len(fleet.client.status()) == 3
+
+
+def test_marker_that_comes_after_an_overflow_proves_nothing(fleet_on, monkeypatch):
+    fleet, subscribe = fleet_on(Mosquitto), Connection.subscribe
+
+    async def overflow_at_marker(self, filters, qos=1):
+        self.session.overflows += filters == ["modeldrop/devices/d0/status"]
+        await subscribe(self, filters, qos)
+
+    monkeypatch.setattr(Connection, "subscribe", overflow_at_marker)
+    fill(fleet, 3)
+    with pytest.raises(Unavailable, match="max_queued_messages"):
+        fleet.client.status()

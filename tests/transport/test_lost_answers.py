@@ -92,3 +92,30 @@ async def test_broker_that_answers_out_of_order_and_late_is_heard_in_the_end():
         session.publish("result", b"x", done=fates.append)
         await answer_probes(session, lambda: fates)
         assert fates == [None]
+
+
+@in_virtual_time
+async def test_withdrawn_message_does_not_go_again():
+    async with running() as (session, link):
+        session.withdraw(session.publish("job", b"x"))
+        await answer_probes(session, lambda: not session.buffered_bytes)
+        assert link.topics == ["job"]
+
+
+@in_virtual_time
+async def test_message_that_is_never_confirmed_fails_by_name():
+    async with running() as (session, _):
+        fates = []
+        session.publish("ignored", b"x", done=fates.append)
+        await answer_probes(session, lambda: fates)
+        assert "never confirmed a message on ignored" in fates[0].message
+
+
+@in_virtual_time
+async def test_replaced_retained_message_does_not_go_again_on_a_new_connection():
+    session = FakeSession()
+    await session.connect()
+    for payload in (b"online", b"stopped"):
+        session.publish("status", payload, retain=True)
+    session.link.confirm(1)
+    assert (await session.lose_link()).topics == [] and session.buffered_bytes == 0

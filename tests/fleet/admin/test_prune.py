@@ -82,6 +82,23 @@ def test_push_that_begins_as_prune_clears_its_blobs_gets_them_back(
     until_served(fleet, {"a": "v1"})
 
 
+def test_prune_puts_blobs_back_if_the_broker_may_have_dropped_word_of_a_push(
+    fleet, big, monkeypatch
+):
+    fleet.push(big(2), wait=None)
+    fleet.client.remove("m", key=fleet.key, to="all", wait=None)
+    before, retain = retained(fleet, "blobs/#"), Connection.retain
+
+    async def overflow(connection, topic, payload, props=b""):
+        connection.session.overflows += 1
+        await retain(connection, topic, payload, props)
+
+    monkeypatch.setattr(Connection, "retain", overflow)
+    (result,) = fleet.client.prune()
+    assert result.cleared == 0 and "max_queued_messages" in result.skipped
+    assert before and retained(fleet, "blobs/#") == before
+
+
 def test_prune_refuses_what_it_cannot_be_sure_of(fleet, big):
     fleet.push(big(2), wait=None)
     before = retained(fleet, "blobs/#")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from modeldrop.config.settings import Config
-from modeldrop.fleet.broker.connection import Connection, connect
+from modeldrop.fleet.broker.connection import OVERFLOWED, Connection, connect
 from modeldrop.fleet.broker.view import CUT_SHORT, View, watch
 from modeldrop.fleet.deploy.publish import reachable
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
@@ -47,6 +47,7 @@ class _Pruner:
         self._pushed_to: set[str] = set()
         self._listed_all = False
         self._link = connection.session.link
+        self._overflows = 0
 
     def on_message(self, address: Address, message: Message) -> None:
         model, name = address.model, address.tail or ""
@@ -70,6 +71,7 @@ class _Pruner:
         self._view.require_complete()
         if not (await connection.listing([self._topics.pending("+", "+")], _QUIET_S)).complete:
             raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
+        self._overflows = connection.session.overflows
         # A short listing of blobs is safe: it only leaves some for the next time.
         self._listed_all = (await connection.listing([everything], _QUIET_S)).complete
         connection.session.unsubscribe([everything])
@@ -151,6 +153,8 @@ class _Pruner:
     def _check_undisturbed(self, model: str) -> None:
         if self._connection.session.link is not self._link:
             raise Unavailable(Code.INCOMPLETE_LISTING, "the connection was lost: prune again")
+        if self._connection.session.overflows != self._overflows:
+            raise Unavailable(Code.INCOMPLETE_LISTING, OVERFLOWED)
         leases = filter(None, self._leases[model].values())
         if model in self._pushed_to or any(peek_lease(e).expires > time.time() for e in leases):
             raise Unavailable(Code.CONFLICT, "a push is running")

@@ -21,8 +21,12 @@ Handler = Callable[[Address, Message], None]
 STEP_TIMEOUT_S = 60.0
 """How long the broker may take over one small step, a reconnection included."""
 _REQUEST_PATIENCE_S = 0.25
-_EXACT_AT_ONCE = 32
+_EXACT_AT_ONCE, _EXACT_ATTEMPTS = 32, 3
 QUIET_S = 0.08
+OVERFLOWED = (
+    "the broker dropped messages for this command: raise its queue for each client (Mosquitto: "
+    "max_queued_messages), and try again"
+)
 
 
 class Connection:
@@ -146,18 +150,26 @@ class Connection:
         wanted = list(topics)
         await self._time_round_trip()
         for start in range(0, len(wanted), _EXACT_AT_ONCE):
-            batch = wanted[start : start + _EXACT_AT_ONCE]
-            before = self._retained
-            # What a view follows stays subscribed to, at its QoS.
-            followed = [topic for topic in batch if self.session.qos_of(topic) is not None]
-            for topic in followed:
-                self.session.subscribe([topic], self.session.qos_of(topic) or 0)
-            others = [topic for topic in batch if topic not in followed]
-            await self.subscribe(others, qos=0)
-            await self.wait_for_silence(QUIET_S)
-            self.session.unsubscribe(others)
-            if per_s := self.config.max_publishes_per_s:  # such a limit holds both ways
-                await asyncio.sleep((self._retained - before) / per_s)
+            for _ in range(_EXACT_ATTEMPTS):
+                overflows = self.session.overflows
+                await self._read_batch(wanted[start : start + _EXACT_AT_ONCE])
+                if self.session.overflows == overflows:
+                    break
+            else:
+                raise Unavailable(Code.INCOMPLETE_LISTING, OVERFLOWED)
+
+    async def _read_batch(self, batch: Sequence[str]) -> None:
+        before = self._retained
+        # What a view follows stays subscribed to, at its QoS.
+        followed = [topic for topic in batch if self.session.qos_of(topic) is not None]
+        for topic in followed:
+            self.session.subscribe([topic], self.session.qos_of(topic) or 0)
+        others = [topic for topic in batch if topic not in followed]
+        await self.subscribe(others, qos=0)
+        await self.wait_for_silence(QUIET_S)
+        self.session.unsubscribe(others)
+        if per_s := self.config.max_publishes_per_s:  # such a limit holds both ways
+            await asyncio.sleep((self._retained - before) / per_s)
 
     def prober(self) -> Prober:
         """A connection of its own, since a broker may hang up on what a probe tries."""

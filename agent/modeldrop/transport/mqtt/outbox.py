@@ -14,6 +14,7 @@ from modeldrop.transport.mqtt.rate_limit import TokenBucket
 
 Done = Callable[[ModeldropError | None], None]
 _REASONS = {0x87: "not authorised", 0x90: "invalid topic", 0x95: "too large", 0x97: "over quota"}
+_MAX_LOST_ANSWERS = 8
 _MAX_BACKLOG_BYTES = 4 << 20
 """Behind this much that the socket has not taken, messages wait here, and can be withdrawn."""
 
@@ -35,8 +36,9 @@ class Outgoing:
     """Whether a job's sender had a say in its topic or size, so that the broker may hang up."""
     failed_attempts: int = 0
     """How many connections ended while it was in flight. One makes it a suspect."""
-    replaced: bool = False
-    """Whether a later retained message on its topic went out while it was in flight."""
+    lost_answers: int = 0
+    is_obsolete: bool = False
+    """Withdrawn in flight, or followed by a retained message on its topic: it is not sent again."""
     size: int = 0
     """The memory that it holds in the outbox, with what `done` keeps to send it elsewhere."""
 
@@ -69,7 +71,7 @@ class Outbox:
         try:
             self.waiting.remove(message)
         except ValueError:
-            message.max_attempts = 1
+            message.is_obsolete = True
             return False
         self.size_bytes -= message.size
         return True
@@ -90,7 +92,7 @@ class Outbox:
             elif packet_id:
                 if message.retain:
                     for earlier in in_flight.values():
-                        earlier.replaced |= earlier.topic == message.topic
+                        earlier.is_obsolete |= earlier.retain and earlier.topic == message.topic
                 in_flight[packet_id], self.is_isolating = message, message.failed_attempts > 0
             elif message.qos:
                 self._finish(message, None)
@@ -134,22 +136,32 @@ class Outbox:
     def answers_lost(self, packet_ids: Sequence[int]) -> None:
         """The broker has read these and has not said whether it took them, so they go again."""
         lost = [self.in_flight.pop(packet_id) for packet_id in packet_ids]
-        self.is_isolating = False
-        self.waiting.extendleft(message for message in reversed(lost) if not message.replaced)
         for message in lost:
-            if message.replaced:
-                self._finish(message, None)
+            message.lost_answers += 1
+        self._send_again(lost)
 
     def link_lost(self) -> None:
         lost, self.in_flight = list(self.in_flight.values()), {}
-        self.wrote_for_job = self.is_isolating = False
+        self.wrote_for_job = False
         for message in lost:
             message.failed_attempts += 1
-        self.waiting.extendleft(m for m in reversed(lost) if m.failed_attempts < m.max_attempts)
+        self._send_again(lost)
+
+    def _send_again(self, lost: Sequence[Outgoing]) -> None:
+        self.is_isolating = False
+        ended: dict[Outgoing, ModeldropError | None] = {}
         for message in lost:
-            if message.failed_attempts >= message.max_attempts:
+            if message.is_obsolete:
+                ended[message] = None
+            elif message.failed_attempts >= message.max_attempts:
                 why = f"the connection kept ending while a message on {message.topic} was in flight"
-                self._finish(message, Unavailable(Code.BROKER_UNREACHABLE, why))
+                ended[message] = Unavailable(Code.BROKER_UNREACHABLE, why)
+            elif message.lost_answers >= _MAX_LOST_ANSWERS:
+                why = f"the broker never confirmed a message on {message.topic}"
+                ended[message] = Unavailable(Code.BROKER_UNREACHABLE, why)
+        self.waiting.extendleft(message for message in reversed(lost) if message not in ended)
+        for message, error in ended.items():
+            self._finish(message, error)
 
     def _turn_came(self) -> None:
         self._timer = None

@@ -200,15 +200,15 @@ class Session:
         asked = asyncio.create_task(self._reconnect_due.wait())
         earlier = asyncio.create_task(self._dial_earlier())
         probe = functools.partial(link.unsubscribe, [self._unused_filter])
-        watchers = (
-            asyncio.create_task(self._lost_publishes.run(self._outbox.in_flight, probe)),
-            asyncio.create_task(self._lost_requests.run(self._requests, probe)),
-        )
+        self._lost_publishes.start(self._outbox.in_flight, probe)
+        self._lost_requests.start(self._requests, probe)
         try:
             await asyncio.wait((link.closed, asked, earlier), return_when="FIRST_COMPLETED")
         finally:
-            for task in (asked, earlier, *watchers):
-                task.cancel()
+            asked.cancel()
+            earlier.cancel()
+            self._lost_publishes.stop()
+            self._lost_requests.stop()
         return earlier.result() if earlier.done() else None
 
     async def _dial_earlier(self) -> tuple[Endpoint, Link]:
@@ -416,6 +416,8 @@ class Session:
                 self._send_acks()
 
     def publish_answered(self, packet_id: int, reason: int) -> None:
+        if packet_id not in self._outbox.in_flight:
+            self._lost_publishes.unexpected_answer(packet_id)
         self._outbox.answered(packet_id, reason)
         if self._outbox.waiting:
             self._pump()
@@ -428,9 +430,9 @@ class Session:
         self._check_relief()
 
     def request_answered(self, packet_id: int, granted: Sequence[bool]) -> None:
-        self._lost_publishes.answered(packet_id)
-        self._lost_requests.answered(packet_id)
         if (filters := self._requests.pop(packet_id, None)) is None:
+            self._lost_publishes.unexpected_answer(packet_id)
+            self._lost_requests.unexpected_answer(packet_id)
             return
         self.denied.update(f for f, ok in zip(filters, granted, strict=False) if not ok)
         if not self._requests:
