@@ -115,6 +115,14 @@ class Wire:
         mid = self.client.subscribe(topic, qos)[1]
         until(lambda: mid in self._acked)
 
+    def catch_up(self):
+        """Take in what the broker has sent so far. A broker that is away is not waited for long."""
+        answered = threading.Event()
+        self.client.on_unsubscribe = lambda *_: answered.set()
+        if self.client.is_connected():
+            self.client.unsubscribe("nothing")
+            answered.wait(1)
+
     def publish(self, topic, payload, qos=1, retain=False, wait=True, **properties):
         """`properties` are paho's: CorrelationData, UserProperty and so on."""
         packed = Properties(PacketTypes.PUBLISH) if properties else None

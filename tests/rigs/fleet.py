@@ -109,6 +109,8 @@ class Daemon:
         return self.health().get("ready") and topics.index(health) > topics.index(status)
 
     def model(self, name):
+        # A command that has just returned may have heard a report before the wire did.
+        self.fleet.wire.catch_up()
         return self.fleet.latest(f"devices/{self.name}/models/{name}")
 
     def serving(self, name):
