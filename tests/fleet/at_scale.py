@@ -29,6 +29,7 @@ HEALTH_INTERVAL_S = 30
 BROKER_CONF = Path(__file__).parents[2] / "configs/mosquitto/broker.conf"
 SHIPPED_QUEUE = re.search(r"^max_queued_messages .*", BROKER_CONF.read_text(), re.MULTILINE)[0]
 STOCK_QUEUE = ""
+SERVES_V2 = re.compile(r"^device-\d+ .* v2 ", re.MULTILINE)
 # The command line, which then says how much memory it took.
 MEASURED = """
 import atexit, sys
@@ -163,7 +164,7 @@ def test_push_and_status_with_simulated_devices(tmp_path):
             site = Site(tmp_path / str(size), size, stack)
             push = site.deploy("push", 2)
             statuses = [site.run("status") for _ in range(5)]
-            assert all(run.out.count(" v2 ") == size for run in statuses)
+            assert all(len(SERVES_V2.findall(run.out)) == size for run in statuses)
             figures[size] = {
                 "push, s": push.seconds,
                 "push, MiB": push.mib,
@@ -212,7 +213,7 @@ def test_rollout_and_status_with_simulated_devices_on_a_stock_broker(tmp_path):
             rollout = site.deploy("rollout", 2, "--waves", "1,10%,100%")
             assert list(deployments(site)) == ["all"]
             statuses = [site.run("status") for _ in range(5)]
-            assert all(run.out.count(" v2 ") == size for run in statuses)
+            assert all(len(SERVES_V2.findall(run.out)) == size for run in statuses)
             figures[size] = {
                 "rollout, s": rollout.seconds,
                 "rollout, MiB": rollout.mib,
