@@ -7,6 +7,10 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+# Scripts that run side by side take turns, since `apt-get update` fails rather than wait for its lock.
+apt_get=(flock --close /var/lib/apt
+    env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+
 # debian_packages PACKAGE...: install those that are missing.
 debian_packages() {
     local package missing=()
@@ -16,9 +20,8 @@ debian_packages() {
     done
     [ ${#missing[@]} = 0 ] && return
     echo "Installing ${missing[*]}" >&2
-    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-    as_root "${apt[@]}" update >&2
-    as_root "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+    as_root "${apt_get[@]}" update >&2
+    as_root "${apt_get[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # unpinned_environment FOLDER PIP_ARGUMENT...: make a virtual environment, or bring it up to date.
