@@ -53,21 +53,30 @@ class PoorLink:
         self.open.set()
 
     def _accept(self):
+        """Only the server's end stops it: an error on one connection ends just that one."""
         with contextlib.suppress(OSError):
             while True:
                 near = self._server.accept()[0]
                 try:
-                    far = socket.create_connection(("127.0.0.1", self._port))
-                except ConnectionError:
-                    near.close()
-                    continue
-                self._sockets += [near, far]
-                for source, sink, down in ((near, far, False), (far, near, True)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    # Bounded, so that a stall pushes back on the sender as a real link does.
-                    line = queue.Queue(256 if self.delay_s else 1)
-                    _spawn(self._take, source, line, down)
-                    _spawn(self._give, source, sink, line, down)
+                    self._join(near)
+                except OSError:
+                    _end(near)
+
+    def _join(self, near):
+        far = self._connect(near, self._port)
+        for source, sink, down in ((near, far, False), (far, near, True)):
+            # Bounded, so that a stall pushes back on the sender as a real link does.
+            line = queue.Queue(256 if self.delay_s else 1)
+            _spawn(self._take, source, line, down)
+            _spawn(self._give, source, sink, line, down)
+
+    def _connect(self, near, port):
+        """The other half of `near`'s connection. From here on, `cut` may end both at any time."""
+        far = socket.create_connection(("127.0.0.1", port))
+        for each in (near, far):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sockets += [near, far]
+        return far
 
     def _take(self, source, line, down):
         with contextlib.suppress(OSError):

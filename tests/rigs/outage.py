@@ -17,7 +17,7 @@ class Uplink(PoorLink):
     """Stalls or cuts only the connection that carries streams' results."""
 
     def __init__(self, port):
-        self.down, self.broker_port = False, port
+        self.down = False
         self.results = PoorLink(port)
         super().__init__(port)
 
@@ -29,24 +29,18 @@ class Uplink(PoorLink):
         self.down = True
         self.results.cut()
 
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near = self._server.accept()[0]
-                is_results = b"-streams" in near.recv(256, socket.MSG_PEEK)
-                if is_results and self.down:
-                    near.close()
-                    continue
-                port = self.results.port if is_results else self.broker_port
-                far = socket.create_connection(("127.0.0.1", port))
-                self._sockets += [near, far]
-                _spawn(_copy, near, far)
-                _spawn(_copy, far, near)
+    def _join(self, near):
+        is_results = b"-streams" in near.recv(256, socket.MSG_PEEK)
+        if is_results and self.down:
+            near.close()
+            return
+        far = self._connect(near, self.results.port if is_results else self._port)
+        _spawn(_copy, near, far)
+        _spawn(_copy, far, near)
 
 
 def _copy(source, sink):
     with contextlib.suppress(OSError):
-        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):
             sink.sendall(data)
     _end(source, sink)
