@@ -80,7 +80,7 @@ class Wire:
 
     def __init__(self, port, v5=True, login=None, persistent=False):
         self.messages = []
-        self._acked = set()
+        self._acked, self._round_trips, self._unsubscribed = set(), set(), threading.Condition()
         self.client = paho.Client(
             paho.CallbackAPIVersion.VERSION2,
             uuid.uuid4().hex,
@@ -93,6 +93,8 @@ class Wire:
         self.client.on_connect = lambda *_: connected.set()
         self.client.on_message = lambda _c, _u, message: self.messages.append(message)
         self.client.on_subscribe = lambda _c, _u, mid, *_: self._acked.add(mid)
+        self.client.on_unsubscribe = lambda _c, _u, mid, *_: self._end_round_trips(mid)
+        self.client.on_disconnect = lambda *_: self._end_round_trips()
         wishes = Properties(PacketTypes.CONNECT)
         wishes.ReceiveMaximum = 65535
         if persistent:
@@ -116,12 +118,18 @@ class Wire:
         until(lambda: mid in self._acked)
 
     def catch_up(self):
-        """Take in what the broker has sent so far. A broker that is away is not waited for long."""
-        answered = threading.Event()
-        self.client.on_unsubscribe = lambda *_: answered.set()
-        if self.client.is_connected():
-            self.client.unsubscribe("nothing")
-            answered.wait(1)
+        """Take in what the broker has sent so far. A broker that is away is not waited for."""
+        with self._unsubscribed:
+            if self.client.is_connected():
+                mid = self.client.unsubscribe("nothing")[1]
+                self._round_trips.add(mid)
+                self._unsubscribed.wait_for(lambda: mid not in self._round_trips, 10)
+
+    def _end_round_trips(self, mid=None):
+        """The one that was answered, or all of them."""
+        with self._unsubscribed:
+            self._round_trips -= {mid} if mid else self._round_trips
+            self._unsubscribed.notify_all()
 
     def publish(self, topic, payload, qos=1, retain=False, wait=True, **properties):
         """`properties` are paho's: CorrelationData, UserProperty and so on."""

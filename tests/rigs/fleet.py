@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import OrderedDict
 
 import psutil
 
@@ -97,21 +98,21 @@ class Daemon:
         return psutil.Process(self.process.pid).children()
 
     def status(self):
-        return self.fleet.latest(f"devices/{self.name}/status")
+        return self._report("status")
 
     def health(self):
-        return self.fleet.latest(f"devices/{self.name}/health")
+        return self._report("health")
 
     def is_ready(self):
         """The health must be newer than the status, or it could be the last run's."""
-        topics = list(self.fleet.said)
+        self.fleet.wire.catch_up()
+        said = dict(self.fleet.said)
         status, health = (f"modeldrop/devices/{self.name}/{kind}" for kind in ("status", "health"))
-        return self.health().get("ready") and topics.index(health) > topics.index(status)
+        is_newer = [topic for topic in said if topic in (status, health)] == [status, health]
+        return is_newer and json.loads(said[health] or "{}").get("ready")
 
     def model(self, name):
-        # A command that has just returned may have heard a report before the wire did.
-        self.fleet.wire.catch_up()
-        return self.fleet.latest(f"devices/{self.name}/models/{name}")
+        return self._report(f"models/{name}")
 
     def serving(self, name):
         return (self.model(name).get("serving") or {}).get("version")
@@ -120,10 +121,16 @@ class Daemon:
         return self.model(name).get("update") or {}
 
     def events(self):
+        self.fleet.wire.catch_up()
         return [json.loads(m.payload) for m in self.fleet.wire.on(f"+/devices/{self.name}/events")]
 
     def ask(self, model, payload=X, **options):
         return self.fleet.wire.ask(self.name, model, payload, **options)
+
+    def _report(self, kind):
+        # A command that has just returned may have heard a report before the wire did.
+        self.fleet.wire.catch_up()
+        return self.fleet.latest(f"devices/{self.name}/{kind}")
 
 
 class Fleet:
@@ -133,7 +140,7 @@ class Fleet:
         self.key = folder / "release.key"
         self.key_id = generate_key(self.key)
         self.client = Client(**{"broker": mosquitto.url} | settings)
-        self.daemons, self.said = [], {}
+        self.daemons, self.said = [], OrderedDict()
         self.wire = Wire(mosquitto.port, login=login)
         self._listen()
         self._joined_pid = None
@@ -187,8 +194,8 @@ class Fleet:
 
     def _listen(self, wait=True):
         def remember(_client, _data, message):
-            self.said.pop(message.topic, None)
             self.said[message.topic] = message.payload
+            self.said.move_to_end(message.topic)
 
         client = self.wire.client
         for kind in ("status", "health", "models/+", "events"):

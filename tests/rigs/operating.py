@@ -32,6 +32,7 @@ def deployments(fleet, model="m"):
 
 def versions(fleet, model="m"):
     """What each device that has reported on the model serves."""
+    fleet.wire.catch_up()
     names = [topic.split("/")[2] for topic in list(fleet.said) if topic.endswith(f"models/{model}")]
     reports = {name: fleet.latest(f"devices/{name}/models/{model}") for name in names}
     return {name: (report.get("serving") or {}).get("version") for name, report in reports.items()}
