@@ -142,10 +142,15 @@ class Wire:
             sent.wait_for_publish(30)
 
     def on(self, topic):
-        return [m for m in list(self.messages) if paho.topic_matches_sub(topic, m.topic)]
+        """All that the broker has sent on it so far, even what another client heard first."""
+        self.catch_up()
+        return self._heard(topic)
 
     def first(self, topic):
-        return until(lambda: self.on(topic), what=f"a message on {topic}")[0]
+        return until(lambda: self._heard(topic), what=f"a message on {topic}")[0]
+
+    def _heard(self, topic):
+        return [m for m in list(self.messages) if paho.topic_matches_sub(topic, m.topic)]
 
     def retained(self, topic):
         self.messages[:] = [m for m in self.messages if m.topic != topic]

@@ -121,7 +121,6 @@ class Daemon:
         return self.model(name).get("update") or {}
 
     def events(self):
-        self.fleet.wire.catch_up()
         return [json.loads(m.payload) for m in self.fleet.wire.on(f"+/devices/{self.name}/events")]
 
     def ask(self, model, payload=X, **options):
