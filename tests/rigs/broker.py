@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 import uuid
 
 import paho.mqtt.client as paho
@@ -54,6 +55,7 @@ class Mosquitto:
         )
         program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
         assert program, "Mosquitto is not installed: run scripts/test"
+        self.started_at = time.monotonic()
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen([program, "-c", config], stdout=log, stderr=log)
         until(lambda: self.process.poll() is not None or self._is_up(), what=self.log)

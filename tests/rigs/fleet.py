@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import OrderedDict
 
 import psutil
@@ -142,7 +143,7 @@ class Fleet:
         self.daemons, self.said = [], OrderedDict()
         self.wire = Wire(mosquitto.port, login=login)
         self._listen()
-        self._joined_pid = None
+        self._joined_at = 0.0
         self.wire.client.on_connect = self._reconnected
 
     def close(self):
@@ -182,14 +183,14 @@ class Fleet:
 
     def rejoin(self):
         """Wait until `wire` is back, after a restart of the broker."""
-        until(lambda: self._joined_pid == self.broker.process.pid)
+        until(lambda: self._joined_at > self.broker.started_at)
 
     def latest(self, topic):
         return json.loads(self.said.get(f"modeldrop/{topic}") or "{}")
 
     def _reconnected(self, *_):
         self._listen(wait=False)
-        self._joined_pid = self.broker.process.pid
+        self._joined_at = time.monotonic()
 
     def _listen(self, wait=True):
         def remember(_client, _data, message):
