@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+from modeldrop.config.settings import Config
+from modeldrop.device.jobs.backlog import Backlog
 from rigs.fake_link import FakeSession, in_virtual_time
 
 
@@ -52,7 +54,7 @@ async def test_messages_go_again_in_order_and_only_the_broker_decides_their_fate
             session.publish(topic, b"x", max_attempts=1, done=fates.append)
         link.confirm(1)
         await answer_probes(session, lambda: len(link.topics) > 3)
-        assert link.topics == [*"abc", *"ac"] and fates == [None]
+        assert link.topics == [*"abc", *"ac"] and fates == [None] and session.overflows == 1
         link.confirm(3, reason=0x87)
         link.confirm(4)
         assert [fate and fate.code for fate in fates] == [None, "broker_refused", None]
@@ -109,6 +111,19 @@ async def test_message_that_is_never_confirmed_fails_by_name():
         session.publish("ignored", b"x", done=fates.append)
         await answer_probes(session, lambda: fates)
         assert "never confirmed a message on ignored" in fates[0].message
+
+
+@in_virtual_time
+async def test_streams_results_go_on_after_one_that_is_never_confirmed():
+    async with running() as (session, link):
+        backlog = Backlog(Config(), session)
+        backlog.add("first", b"x", 0)
+        await answer_probes(session, backlog.problems)
+        assert "never confirmed a message on first" in backlog.problems()[0].message
+        link.on_packet = lambda packet: session.publish_answered(packet.packet_id, 0)
+        backlog.add("second", b"x", 0)
+        await answer_probes(session, lambda: not backlog.health().waiting)
+        assert link.topics[-2:] == ["first", "second"] and not backlog.problems()
 
 
 @in_virtual_time

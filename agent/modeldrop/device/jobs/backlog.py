@@ -159,7 +159,7 @@ class Backlog:
 
         # A session may give its verdict at once, which must not re-enter `_send`.
         def later(error: ModeldropError | None) -> None:
-            if error is None or error.code != Code.BROKER_UNREACHABLE:  # `_rewind` sees to that
+            if error is None or self.session.link:  # `_rewind` sees to a lost connection
                 asyncio.get_running_loop().call_soon(self._answered, result, error)
 
         result.message = self.session.publish(

@@ -73,7 +73,7 @@ class Session:
         self.denied: set[str] = set()
         """Filters that the broker refused or cannot serve. `denial` says why."""
         self.overflows = 0
-        """How often the broker has dropped answers to requests, and so perhaps messages too."""
+        """How often the broker has dropped its answers to us, and so perhaps messages too."""
         self.congested = False
         """While set, producers should wait: QoS 0 messages may be dropped."""
         self.min_retry_s = 0.0
@@ -441,6 +441,7 @@ class Session:
 
     def _publish_again(self, packet_ids: Sequence[int]) -> None:
         log.warning(_QUEUE_WAS_FULL, self.identity.client_id, len(packet_ids))
+        self.overflows += 1
         self._outbox.answers_lost(packet_ids)
         self._pump()
 
