@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,8 @@ import pytest
 
 from modeldrop import Client, Rejected
 from modeldrop.fleet.broker.connection import Connection
+from modeldrop.transport.mqtt import session
+from rigs.link import PoorLink
 from rigs.operating import retained, until_served
 from rigs.waiting import until
 
@@ -82,21 +85,71 @@ def test_push_that_begins_as_prune_clears_its_blobs_gets_them_back(
     until_served(fleet, {"a": "v1"})
 
 
-def test_prune_puts_blobs_back_if_the_broker_may_have_dropped_word_of_a_push(
-    fleet, big, monkeypatch
+def unheard_push(fleet, link, model):
+    """Push while nothing passes to `link`'s client, as when Mosquitto's queue for it is full."""
+    link.tamper = lambda data: b""
+
+    def push():
+        fleet.push(model, version="new", wait=None)
+        link.tamper = lambda data: data
+
+    return asyncio.get_running_loop().run_in_executor(None, push)
+
+
+def test_prune_puts_blobs_back_if_the_broker_drops_its_confirmations_and_word_of_a_push(
+    fleet, simulate, big, monkeypatch
 ):
-    fleet.push(big(2), wait=None)
+    fleet.push(big(2), version="old", wait=None)
     fleet.client.remove("m", key=fleet.key, to="all", wait=None)
-    before, retain = retained(fleet, "blobs/#"), Connection.retain
+    retain, pushes = Connection.retain, []
 
     async def overflow(connection, topic, payload, props=b""):
-        connection.session.overflows += 1
+        if "/blobs/" in topic and not payload and not pushes:
+            pushes.append(unheard_push(fleet, link, big(2)))
         await retain(connection, topic, payload, props)
 
     monkeypatch.setattr(Connection, "retain", overflow)
-    (result,) = fleet.client.prune()
+    monkeypatch.setattr(session, "PATIENCE_S", 0.5)
+    with PoorLink(fleet.broker.port) as link, Client(link.url) as other:
+        (result,) = other.prune()
     assert result.cleared == 0 and "max_queued_messages" in result.skipped
-    assert before and retained(fleet, "blobs/#") == before
+    simulate("a")
+    until_served(fleet, {"a": "new"})
+
+
+@pytest.mark.parametrize("listed", ["blobs", "pending"])
+def test_prune_keeps_a_push_that_it_missed_during_a_listing(
+    fleet, simulate, big, monkeypatch, listed
+):
+    fleet.push(big(2), version="old", wait=None)
+    subscribe, pushes = Connection.subscribe, []
+
+    async def overflow(connection, filters, qos=1):
+        if f"modeldrop/{listed}/+/+" in filters and not pushes:
+            pushes.append(unheard_push(fleet, link, big(3)))
+        await subscribe(connection, filters, qos)
+
+    monkeypatch.setattr(Connection, "subscribe", overflow)
+    with PoorLink(fleet.broker.port) as link, Client(link.url) as other:
+        (result,) = other.prune()
+    assert pushes and result.cleared == 0
+    simulate("a")
+    until_served(fleet, {"a": "new"})
+
+
+def test_prune_clears_what_it_saw_of_more_blobs_than_the_broker_lists(fleet, big, monkeypatch):
+    fleet.push(big(2), wait=None)
+    fleet.client.remove("m", key=fleet.key, to="all", wait=None)
+    before, subscribe = retained(fleet, "blobs/#"), Connection.subscribe
+
+    async def overflow(connection, filters, qos=1):
+        connection.session.overflows += filters == ["modeldrop/blobs/+/+"]
+        await subscribe(connection, filters, qos)
+
+    monkeypatch.setattr(Connection, "subscribe", overflow)
+    result, rest = fleet.client.prune()
+    assert result.cleared == len(before) > 0 and "prune again" in rest.skipped
+    assert not retained(fleet, "blobs/#")
 
 
 def test_prune_refuses_what_it_cannot_be_sure_of(fleet, big):

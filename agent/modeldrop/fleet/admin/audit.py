@@ -10,12 +10,12 @@ from typing import Any
 from modeldrop.config.keys import load_trusted_keys
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import connect
-from modeldrop.fleet.broker.view import MAX_REPORT_BYTES
+from modeldrop.fleet.broker.view import ANY_TARGET, MAX_REPORT_BYTES
 from modeldrop.protocol.errors import Rejected
 from modeldrop.protocol.schema import digest_of
 from modeldrop.protocol.signing import TrustedKeys, peek, verify
 from modeldrop.protocol.status import Event
-from modeldrop.protocol.topics import ALL, MODEL_LIST, Address, Topics
+from modeldrop.protocol.topics import MODEL_LIST, Address, Topics
 from modeldrop.transport.mqtt.codec import Message
 
 Record = dict[str, Any]
@@ -53,7 +53,7 @@ async def records(
                 add(_gap("the connection was lost, and whatever happened meanwhile is missing"))
 
         connection.session.on_connect = reconnected
-        deployments = (topics.desired(t, "+") for t in (ALL, "groups/+", "devices/+"))
+        deployments = (topics.desired(t, "+") for t in ANY_TARGET)
         await connection.subscribe([topics.events("+"), *deployments])
         on_listening()
         while True:

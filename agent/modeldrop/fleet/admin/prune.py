@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from modeldrop.config.settings import Config
 from modeldrop.fleet.broker.connection import OVERFLOWED, Connection, connect
-from modeldrop.fleet.broker.view import CUT_SHORT, View, watch
+from modeldrop.fleet.broker.view import ANY_TARGET, CUT_SHORT, View, watch
 from modeldrop.fleet.deploy.publish import reachable
 from modeldrop.protocol.errors import Code, ModeldropError, Rejected, Unavailable
 from modeldrop.protocol.schema import digest_of
@@ -69,12 +69,15 @@ class _Pruner:
                 "this broker gives none",
             )
         self._view.require_complete()
-        if not (await connection.listing([self._topics.pending("+", "+")], _QUIET_S)).complete:
-            raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
-        self._overflows = connection.session.overflows
         # A short listing of blobs is safe: it only leaves some for the next time.
         self._listed_all = (await connection.listing([everything], _QUIET_S)).complete
         connection.session.unsubscribe([everything])
+        # A listing that overflowed may have cost us word of a push, so deployments are read again.
+        self._overflows = connection.session.overflows
+        deployments = (self._topics.desired(target, "+") for target in ANY_TARGET)
+        pushes = await connection.listing([self._topics.pending("+", "+"), *deployments], _QUIET_S)
+        if not pushes.complete:
+            raise Unavailable(Code.INCOMPLETE_LISTING, CUT_SHORT)
         results = [await self._prune(model, dry_run) for model in sorted(self._sizes)]
         if not self._listed_all:
             results.append(Pruned("*", 0, 0, 0, "the broker listed only some blobs: prune again"))
@@ -142,8 +145,8 @@ class _Pruner:
         with connection.handling(copy):
             await connection.read_exact(topics)
         self._check_undisturbed(model)
-        await asyncio.gather(*(connection.retain(topic, b"") for topic in topics))
         try:
+            await asyncio.gather(*(connection.retain(topic, b"") for topic in topics))
             await connection.round_trip()
             self._check_undisturbed(model)
         except ModeldropError:

@@ -25,6 +25,7 @@ from modeldrop.transport.mqtt.connection import Link
 
 K = TypeVar("K")
 
+ANY_TARGET = (ALL, "groups/+", "devices/+")
 MAX_REPORT_BYTES = 256 * 1024
 _TRUST_READ_AHEAD = 8
 _MAX_SPARE_ENVELOPES = 256
@@ -100,12 +101,11 @@ class View:
     @property
     def filters(self) -> list[str]:
         topics, scope, who = self.connection.topics, self._scope, self._scope.device or "+"
-        targets = (ALL, "groups/+", "devices/+")
         return [
-            *(topics.desired(target, "+") for target in targets),
+            *(topics.desired(target, "+") for target in ANY_TARGET),
             *(topics.status(who), topics.health(who), topics.model(who, "+"), topics.events(who)),
             *([topics.trust("+")] if scope.trust or scope.overview else []),
-            *(topics.settings(target) for target in targets if scope.settings or scope.overview),
+            *(topics.settings(target) for target in ANY_TARGET if scope.settings or scope.overview),
             *([topics.pending("+", "+")] if scope.overview else []),
         ]
 
