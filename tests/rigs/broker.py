@@ -14,7 +14,7 @@ import paho.mqtt.client as paho
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from rigs.waiting import until
+from rigs.waiting import looking_again, until
 
 
 def free_port():
@@ -122,7 +122,7 @@ class Wire:
     def catch_up(self):
         """Take in what the broker has sent so far. A broker that is away is not waited for."""
         with self._unsubscribed:
-            if self.client.is_connected():
+            if self.client.is_connected() and not looking_again.get():
                 mid = self.client.unsubscribe("nothing")[1]
                 self._round_trips.add(mid)
                 self._unsubscribed.wait_for(lambda: mid not in self._round_trips, 10)

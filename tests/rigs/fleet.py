@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import OrderedDict
 
@@ -107,7 +108,8 @@ class Daemon:
     def is_ready(self):
         """The health must be newer than the status, or it could be the last run's."""
         self.fleet.wire.catch_up()
-        said = dict(self.fleet.said)
+        with self.fleet.hearing:
+            said = dict(self.fleet.said)
         status, health = (f"modeldrop/devices/{self.name}/{kind}" for kind in ("status", "health"))
         is_newer = [topic for topic in said if topic in (status, health)] == [status, health]
         return is_newer and json.loads(said[health] or "{}").get("ready")
@@ -140,7 +142,7 @@ class Fleet:
         self.key = folder / "release.key"
         self.key_id = generate_key(self.key)
         self.client = Client(**{"broker": mosquitto.url} | settings)
-        self.daemons, self.said = [], OrderedDict()
+        self.daemons, self.said, self.hearing = [], OrderedDict(), threading.Lock()
         self.wire = Wire(mosquitto.port, login=login)
         self._listen()
         self._joined_at = 0.0
@@ -194,8 +196,9 @@ class Fleet:
 
     def _listen(self, wait=True):
         def remember(_client, _data, message):
-            self.said[message.topic] = message.payload
-            self.said.move_to_end(message.topic)
+            with self.hearing:
+                self.said[message.topic] = message.payload
+                self.said.move_to_end(message.topic)
 
         client = self.wire.client
         for kind in ("status", "health", "models/+", "events"):
