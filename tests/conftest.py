@@ -69,8 +69,9 @@ def corpus():
 
 
 @pytest.fixture
-def broker(tmp_path):
-    mosquitto = Mosquitto(tmp_path / "broker")
+def broker(request, tmp_path):
+    """An indirect parameter gives more lines for its config."""
+    mosquitto = Mosquitto(tmp_path / "broker", getattr(request, "param", ""))
     yield mosquitto
     mosquitto.stop()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rigs import memory, models
-from rigs.broker import Wire
+from rigs.broker import SHIPPED_QUEUE, STOCK_QUEUE, Wire
 from rigs.link import PoorLink
 from rigs.load import Load, npy, tensor_job
 from rigs.memory import MIB
@@ -131,9 +131,17 @@ def test_jobs_are_freed_while_their_answers_cross_a_slow_link(fleet, scale, tall
     tally(jobs=count, overloaded=len(load.errors()), grown_mib=grown // MIB)
 
 
+# The broker must hold what is sent while the device finds out that the window is full. So the
+# sender stays within the stock queue of 1,000, and sends all at once only to the shipped one.
+@pytest.mark.parametrize(
+    ("broker", "ahead"),
+    [(STOCK_QUEUE, 900), (SHIPPED_QUEUE, 1500)],
+    ids=["stock", "shipped"],
+    indirect=["broker"],
+)
 @pytest.mark.parametrize(("version", "window"), [("5", 32), ("3.1.1", 20)])
 def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(
-    fleet, affine, version, window, scale
+    fleet, affine, version, window, ahead
 ):
     with PoorLink(fleet.broker.port, window=window) as link:
         config = f'mqtt_version = "{version}"\nlimits.job_timeout_s = 200'
@@ -145,9 +153,7 @@ def test_burst_beside_a_slow_job_is_all_answered_behind_a_window(
         with Load(fleet.broker.port, "pi", "m", window=500, limit=500):
             pass
         fleet.wire.publish("modeldrop/devices/pi/infer/slow", hang)
-        # Beyond the broker's queue of 1,000, the device must also keep up with the sender, and on a
-        # busy machine it may not get the CPU for that.
-        with Load(fleet.broker.port, "pi", "m", window=scale(900, 1500), limit=1500) as load:
+        with Load(fleet.broker.port, "pi", "m", window=ahead, limit=1500) as load:
             pass
         assert not load.errors() and not load.repeats and pi.is_ready()
 

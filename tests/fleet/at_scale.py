@@ -17,7 +17,7 @@ import psutil
 from modeldrop import Client
 from modeldrop.config.keys import generate_key
 from rigs import models
-from rigs.broker import Mosquitto, Wire
+from rigs.broker import SHIPPED_QUEUE, STOCK_QUEUE, Mosquitto, Wire
 from rigs.fleet import clean_environment
 from rigs.load import Load, tensor_job
 from rigs.operating import deployments, retained, touched, versions
@@ -26,9 +26,6 @@ from rigs.waiting import until
 
 SMALL, LARGE = 200, 2000
 HEALTH_INTERVAL_S = 30
-BROKER_CONF = Path(__file__).parents[2] / "configs/mosquitto/broker.conf"
-SHIPPED_QUEUE = re.search(r"^max_queued_messages .*", BROKER_CONF.read_text(), re.MULTILINE)[0]
-STOCK_QUEUE = ""
 SERVES_V2 = re.compile(r"^device-\d+ .* v2 ", re.MULTILINE)
 # The command line, which then says how much memory it took.
 MEASURED = """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -9,12 +10,17 @@ import subprocess
 import threading
 import time
 import uuid
+from pathlib import Path
 
 import paho.mqtt.client as paho
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
 from rigs.waiting import looking_again, until
+
+_SHIPPED = (Path(__file__).parents[2] / "configs/mosquitto/broker.conf").read_text()
+SHIPPED_QUEUE = re.search(r"^max_queued_messages .*", _SHIPPED, re.MULTILINE)[0]
+STOCK_QUEUE = ""
 
 
 def free_port():
