@@ -30,10 +30,15 @@ def _measure(rig: Rig, specimen: Specimen) -> None:
     rig.report.heading(f"Soak, {specimen.name}")
     device = Device(rig)
     job = device.serve(specimen)
+    processes = len(device.processes())
 
     def reading() -> tuple[float, int]:
-        rig.load.wait(device.has_no_spare_workers, "the old workers to end")
+        # Tuning begins when the load ends. It has workers of its own, and may replace the last one.
+        device.settle(job.model)
+        rig.load.wait(lambda: len(device.processes()) == processes, "the spare workers to end")
         family = device.processes()
+        if len(family) != processes:
+            raise SystemExit(f"cannot compare {len(family)} processes with the first {processes}")
         return footprint.pss_alone(family), sum(process.num_fds() for process in family)
 
     for path in versions[:_WARM_UP_SWAPS]:
